@@ -1,0 +1,1 @@
+"""Speed and error beside the real peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,30 @@
+import argparse
+import platform
+import secrets
+from importlib import import_module
+from importlib.metadata import version
+
+from benchmarks.peers import PEERS, threads
+
+SUITES = ["points"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks", description="Time sparsebn beside its peers."
+    )
+    parser.add_argument("suite", nargs="?", choices=SUITES, default="points")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--seed", type=int, help="for the random shapes; drawn if left out")
+    parser.add_argument("--quick", action="store_true", help="one cell, to see that it runs")
+    options = parser.parse_args()
+
+    seed = secrets.randbelow(10_000) if options.seed is None else options.seed
+    versions = ", ".join(f"{name} {version(name)}" for name in ("sparsebn", "numba", "torch"))
+    print(f"{platform.machine()}, {threads()} threads, seed {seed}; {versions}")
+    peers = {name: PEERS[name] for name in options.peers}
+    import_module(f"benchmarks.{options.suite}").main(peers, seed, options.quick)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""Times contenders against each other: a process each, in interleaved rounds, by medians.
+
+Idle thread pools spin, and would steal the cores of whoever is timed next. So every process but
+the one being timed is stopped.
+"""
+
+import multiprocessing
+import os
+import signal
+import statistics
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, Self
+
+ROUNDS = 5
+ROUND_SECONDS = 0.02
+
+
+class Trial(NamedTuple):
+    """One contender, set up for one case."""
+
+    run: Callable[[], Any]
+    error: Callable[[Any], float] = lambda result: 0.0
+
+
+class Score(NamedTuple):
+    seconds: float
+    error: float
+
+
+Contender = Callable[[Any], Trial | None]
+"""Sets up a case in the contender's own process. None if it has no kernel for that case."""
+
+
+class Race:
+    def __init__(self, contenders: dict[str, Contender]) -> None:
+        self._workers = {name: _Worker(contender) for name, contender in contenders.items()}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for worker in self._workers.values():
+            worker.process.kill()
+
+    def run(self, case: Any) -> dict[str, Score]:
+        errors = {name: worker.ask(case) for name, worker in self._workers.items()}
+        times: dict[str, list[float]] = {n: [] for n, error in errors.items() if error is not None}
+        for _ in range(ROUNDS):
+            for name, rounds in times.items():
+                rounds.append(self._workers[name].ask(None))
+        return {name: Score(statistics.median(times[name]), errors[name]) for name in times}
+
+
+def fastest(scores: dict[str, Score], names: Iterable[str]) -> str:
+    return min((name for name in names if name in scores), key=lambda name: scores[name].seconds)
+
+
+def summarize(title: str, ratios: dict[str, float], target: float) -> None:
+    """One line: the geometric mean against its target, and the worst cell."""
+    if ratios:
+        mean, worst = (
+            statistics.geometric_mean(ratios.values()),
+            min(ratios, key=ratios.__getitem__),
+        )
+        slower = sum(ratio < 1 for ratio in ratios.values())
+        print(
+            f"{title:44} {mean:5.2f}x (target {target:g}x{'' if mean >= target else ', MISSED'}); "
+            f"{slower} of {len(ratios)} below 1x; worst {ratios[worst]:.2f}x at {worst}"
+        )
+
+
+class _Worker:
+    def __init__(self, contender: Contender) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, far_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(contender, far_end))
+        self.process.start()
+        far_end.close()
+
+    def ask(self, case: Any) -> Any:
+        assert self.process.pid is not None
+        os.kill(self.process.pid, signal.SIGCONT)
+        self._pipe.send(case)
+        failure, answer = self._pipe.recv()
+        os.kill(self.process.pid, signal.SIGSTOP)
+        if failure:
+            raise RuntimeError(f"a contender failed:\n{failure}")
+        return answer
+
+
+def _serve(contender: Contender, pipe: Connection) -> None:
+    """A case is answered with the contender's error on it, and None with one round's time."""
+    trial = None
+    while True:
+        case = pipe.recv()
+        try:
+            if case is not None:
+                trial = None  # Frees the last case first.
+                trial = contender(case)
+                pipe.send((None, trial and trial.error(trial.run())))
+            elif trial is not None:
+                pipe.send((None, _time_round(trial.run)))
+        except Exception:
+            pipe.send((traceback.format_exc(), None))
+
+
+def _time_round(run: Callable[[], Any]) -> float:
+    run()  # Wakes the threads and refills the caches.
+    times: list[float] = []
+    deadline = time.perf_counter() + ROUND_SECONDS
+    while len(times) < 2 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

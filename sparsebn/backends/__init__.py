@@ -1,0 +1,37 @@
+"""Chooses a backend by where an array lives."""
+
+import sys
+from functools import cache
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from sparsebn.backends.cpu.backend import CpuBackend
+from sparsebn.backends.interface import Array, Backend
+
+_NUMPY = CpuBackend()
+
+
+def backend_for(array: Array) -> Backend:
+    if type(array) is np.ndarray or not is_tensor(array):
+        return _NUMPY
+    backend = tensor_backend(array.device)
+    if backend is None:
+        raise ValueError(f"sparsebn has no backend for {array.device}: move the values to the CPU")
+    return backend
+
+
+def is_tensor(array: Any) -> TypeGuard[Any]:
+    """Whether this is a PyTorch tensor, without importing PyTorch to find out."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+@cache
+def tensor_backend(device: Any) -> Backend | None:
+    """The backend for PyTorch tensors on `device`, if there is one."""
+    if device.type == "cpu":
+        from sparsebn.backends.cpu.tensors import CpuTensorBackend
+
+        return CpuTensorBackend()
+    return None

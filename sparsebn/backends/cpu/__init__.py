@@ -1,0 +1,1 @@
+"""Numba kernels on explicit vectors and threads."""

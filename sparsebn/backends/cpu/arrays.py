@@ -1,0 +1,82 @@
+"""How the CPU backend holds NumPy arrays."""
+
+import ctypes
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from sparsebn.backends.interface import Array, Order, Overlap, order_by_strides
+
+_CACHE_LINE = 64
+_MIN_ALIGNED_BYTES = 1 << 17
+
+
+class NumpyArrays:
+    def adopt(self, array: Any, role: str) -> Array:
+        if type(array) is np.ndarray:
+            return array
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError(f"{role} is a masked array, whose mask would be ignored: drop it first")
+        if getattr(getattr(array, "device", None), "type", "cpu") != "cpu":
+            raise ValueError(f"{role} is on {array.device} but the values are on the CPU")
+        if hasattr(array, "nnz"):
+            raise TypeError(f"{role} is a {type(array).__name__}, but must be a dense array")
+        return np.asarray(array)
+
+    adopt_vector = adopt
+
+    def adopt_target(self, array: Any, role: str) -> Array:
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"{role} is written to, so it must be an array, not {type(array)}")
+        if not array.flags.writeable:
+            raise ValueError(f"{role} is written to, but it is read-only")
+        return self.adopt(array, role)
+
+    def release(self, array: Array) -> Array:
+        return array
+
+    def memory_order(self, array: Array) -> Order:
+        return None if array.flags.c_contiguous else order_by_strides(array.strides)
+
+    def permute(self, array: Array, order: tuple[int, ...]) -> Array:
+        return array.transpose(order)
+
+    def is_packed(self, array: Array) -> bool:
+        return bool(array.flags.c_contiguous and array.dtype.isnative)
+
+    def pack(self, array: Array) -> Array:
+        if array.flags.c_contiguous and array.dtype.isnative:
+            return array
+        packed = self.empty(array.shape, array.dtype)
+        packed[...] = array
+        return packed
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        if not dtype.isnative:
+            dtype = dtype.newbyteorder()
+        size = prod(shape) * dtype.itemsize
+        if size < _MIN_ALIGNED_BYTES:
+            return np.empty(shape, dtype)
+        # NumPy aligns to 16 bytes, where every vector store would straddle two cache lines.
+        buffer = np.empty(size + _CACHE_LINE, np.uint8)
+        return np.ndarray(shape, dtype, buffer, -address_of(buffer) % _CACHE_LINE)
+
+    def overlap(self, first: Array, second: Array) -> Overlap:
+        if first is second:
+            return Overlap.EXACT
+        if not np.may_share_memory(first, second):
+            return Overlap.NONE
+        if _footprint(first) == _footprint(second):
+            return Overlap.EXACT
+        return Overlap.PARTIAL if np.shares_memory(first, second) else Overlap.NONE
+
+
+def address_of(array: Array) -> int:
+    """Where a writable, contiguous array starts. Several times faster than `array.ctypes.data`."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+
+
+def _footprint(array: Array) -> tuple[Any, ...]:
+    strides = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
+    return array.ctypes.data, array.itemsize, strides

@@ -1,0 +1,117 @@
+"""The first forward pass: each channel's mean and variance, in one read where the data allows.
+
+Deviations from a pivot are summed a strip at a time in the pivot's dtype, then in float64. That
+is accurate when the pivot lies within about a standard deviation of the mean, which the sums
+themselves reveal. A channel whose pivot missed is measured again, about the mean just found.
+"""
+
+from math import isfinite, nan
+
+from sparsebn.backends.cpu.compiler import Kernel, Matrix, Table, inlined
+from sparsebn.backends.cpu.formats import LANES
+from sparsebn.backends.cpu.threads import Crew, for_each_chunk
+from sparsebn.backends.cpu.vectors import Values, first_lanes, full_like, load, multiply_add, store
+from sparsebn.backends.cpu.walk import (
+    Strip,
+    Walk,
+    accumulate,
+    channels_to_slots,
+    clear,
+    coefficient,
+    read,
+    slots_to_channels,
+    visit_strips,
+)
+from sparsebn.backends.interface import COUNT, OFFSET, PIVOT, VARIANCE
+
+DEVIATIONS, SQUARES = range(MOMENT_SUMS := 2)
+
+# Together these bound the error: a float32 sum has at most _HEIGHT terms, and the subtraction
+# that gives the variance magnifies its rounding at most _MAX_CANCELLATION times.
+_HEIGHT = 16
+_MAX_CANCELLATION = 2.5
+_LAST_ATTEMPT = 2
+
+_SAMPLES = 16
+_GOLDEN_RATIO = 0.6180339887498949  # Its multiples fall in step with no period in the data.
+
+
+@Kernel
+def measure(
+    crew: Crew, walk: Walk, x: Values, pivots: Matrix, sums: Table, moments: Table, attempt: int
+) -> int:
+    """Fill `moments` and count the channels that need another attempt, marked by a COUNT of 0.
+
+    Attempts after the first take float64 pivots.
+    """
+    count = walk.size // walk.channels
+    if attempt == 0:
+        _sample_pivots(walk, x, count, pivots)
+    else:
+        for channel in range(walk.channels):
+            pivots[0, channel] = moments[PIVOT, channel]
+    channels_to_slots(walk, pivots)
+    for_each_chunk(crew, walk.chunks, _sum_chunk, (walk, x, pivots, sums))
+    slots_to_channels(walk, sums, MOMENT_SUMS)
+
+    slots_apart = walk.inner if walk.width else 1
+    unsettled = 0
+    for channel in range(walk.channels):
+        if attempt > 0 and moments[COUNT, channel] > 0:
+            continue
+        pivot = pivots[0, channel * slots_apart]
+        offset = sums[DEVIATIONS, channel] / count
+        square = sums[SQUARES, channel] / count
+        variance = square - offset * offset
+        if isfinite(square):
+            settled = square <= _MAX_CANCELLATION * variance or attempt == _LAST_ATTEMPT
+        else:
+            settled = attempt > 0  # float32 may have overflowed where float64 will not.
+        if settled:
+            moments[COUNT, channel] = count
+            moments[PIVOT, channel] = pivot
+            moments[OFFSET, channel] = offset if isfinite(square) else nan
+            moments[VARIANCE, channel] = max(variance, 0.0) if isfinite(square) else nan
+        else:
+            mean = pivot + offset
+            moments[COUNT, channel] = 0.0
+            moments[PIVOT, channel] = mean if isfinite(mean) else 0.0
+            unsettled += 1
+    return unsettled
+
+
+@inlined
+def _sample_pivots(walk: Walk, x: Values, count: int, pivots: Matrix) -> None:
+    """The mean of a few scattered rows: exactly the constant, for a constant channel."""
+    together = LANES if walk.inner == 1 else 1
+    for sample in range(_SAMPLES):
+        position = (sample + 0.5) * _GOLDEN_RATIO
+        row = int((position - int(position)) * count)
+        start = row // walk.inner * walk.channels * walk.inner + row % walk.inner
+        for channel in range(0, walk.channels, together):
+            lanes = min(together, walk.channels - channel)
+            value = load(x, start + channel * walk.inner, lanes)
+            mean = load(pivots, (0, channel), lanes)
+            if sample == 0:
+                store(pivots, (0, channel), lanes, value)
+            else:
+                weight = full_like(mean, 1.0 / (sample + 1))
+                store(pivots, (0, channel), lanes, multiply_add(value - mean, weight, mean))
+
+
+@inlined
+def _sum_chunk(chunk: int, walk: Walk, x: Values, pivots: Matrix, sums: Table) -> None:
+    clear(sums, chunk * MOMENT_SUMS, MOMENT_SUMS)
+    visit_strips(walk, chunk, _HEIGHT, _sum_strip, (x, pivots, sums, chunk * MOMENT_SUMS))
+
+
+@inlined
+def _sum_strip(strip: Strip, x: Values, pivots: Matrix, sums: Table, first_row: int) -> None:
+    pivot = coefficient(pivots, 0, strip)
+    deviations = squares = full_like(pivot, 0.0)
+    for step in range(strip.steps):
+        deviation = first_lanes(read(x, strip, step) - pivot, strip.lanes)
+        deviations += deviation
+        squares = multiply_add(deviation, deviation, squares)
+    accumulate(sums, first_row + DEVIATIONS, strip, deviations)
+    accumulate(sums, first_row + SQUARES, strip, squares)

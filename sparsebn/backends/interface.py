@@ -1,0 +1,158 @@
+"""What the core asks of a backend, and the per-channel tables that pass between them.
+
+    moments > finalize > normalize          gradient_sums > input_gradient
+
+Every array that reaches a pass has been checked and is contiguous, with shape (outer, C, inner)
+up to a reshape. Per-channel data is a matrix with one column a channel and the rows named here.
+"""
+
+from enum import Enum
+from typing import Any, NamedTuple, Protocol
+
+from sparsebn.dtypes import Precision
+
+Array = Any
+"""A NumPy array or a PyTorch tensor."""
+
+Layout = tuple[int, int, int]
+"""(outer, channels, inner): the sizes before, along and after the channel axis, in memory."""
+
+Order = tuple[int, ...] | None
+"""An array's axes from the outermost in memory to the innermost. None is row-major."""
+
+# Moments, float64. The mean is PIVOT + OFFSET: in two parts it survives any number of merges.
+COUNT, PIVOT, OFFSET, VARIANCE = range(MOMENT_ROWS := 4)
+
+# A forward's table, float64: the moments it used, then these. It is all that backward needs.
+INVSTD, SCALE, BIAS = range(MOMENT_ROWS, TABLE_ROWS := 7)
+
+# A forward's report, in the statistics dtype.
+MEAN_OUT, VARIANCE_OUT, USED_MEAN, USED_INVSTD, USED_VARIANCE = range(REPORT_ROWS := 5)
+
+# Gradient sums, float64, of 1, d = x - mean, the gated y_grad g, and g * d. Shards add up.
+SUM_1, SUM_D, SUM_G, SUM_GD = range(SUM_ROWS := 4)
+
+
+class Parameters(NamedTuple):
+    """Per-channel vectors. Left out, scale is 1, bias is 0 and nothing is tracked."""
+
+    mean: Array | None = None
+    variance: Array | None = None
+    scale: Array | None = None
+    bias: Array | None = None
+
+
+class Update(NamedTuple):
+    """running = keep * running + take * batch."""
+
+    keep: float
+    take: float
+    unbiased: bool
+    in_place: bool
+
+
+class Gate(NamedTuple):
+    """A ReLU, which lets the gradient pass where the stored output was positive."""
+
+    output: Array | None
+    """None to recompute the output from x."""
+    precision: Precision
+    """The output's."""
+
+
+class Overlap(Enum):
+    NONE = "none"
+    EXACT = "exact"
+    PARTIAL = "partial"
+
+
+class Arrays(Protocol):
+    """How a backend holds arrays."""
+
+    def adopt(self, array: Any, role: str) -> Array:
+        """The caller's array as the passes take it, without a copy where there is one to share."""
+
+    def adopt_vector(self, vector: Any, role: str) -> Array:
+        """The same for a parameter, which may be a list."""
+
+    def adopt_target(self, array: Any, role: str) -> Array:
+        """The same for an array that will be written to, so never a copy."""
+
+    def release(self, array: Array) -> Array:
+        """An adopted or new array as the kind that the caller passed."""
+
+    def memory_order(self, array: Array) -> Order: ...
+
+    def permute(self, array: Array, order: tuple[int, ...]) -> Array: ...
+
+    def is_packed(self, array: Array) -> bool:
+        """Whether a pass can take the array as it is."""
+
+    def pack(self, array: Array) -> Array:
+        """The array itself if it is packed, otherwise a packed copy."""
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        """A packed array with the dtype of an adopted one."""
+
+    def overlap(self, first: Array, second: Array) -> Overlap: ...
+
+
+class Backend(Arrays, Protocol):
+    """The four passes and the per-channel step between them."""
+
+    def moments(self, x: Array, layout: Layout, exact: bool) -> Array:
+        """One or more parts' moments, stacked. `exact` rules out float32 partial sums."""
+
+    def finalize(
+        self,
+        channels: int,
+        parts: Array | None,
+        parameters: Parameters,
+        epsilon: float | None,
+        update: Update | None,
+        precision: Precision,
+    ) -> tuple[Array, Array]:
+        """Merge `parts`, guard, update the running statistics, and give (table, report).
+
+        Without parts the parameters' statistics are used. Without epsilon their `variance` is
+        already an inverse standard deviation. Without an update nothing is guarded.
+        """
+
+    def normalize(
+        self, x: Array, layout: Layout, table: Array, residual: Array | None, relu: bool, out: Array
+    ) -> None: ...
+
+    def gradient_sums(
+        self,
+        x: Array,
+        layout: Layout,
+        table: Array,
+        y_grad: Array,
+        gate: Gate | None,
+        recentre: bool,
+    ) -> tuple[Array, Array]:
+        """The sums, and the gradients of scale and bias as two rows in the statistics dtype.
+
+        `recentre` says that the table's mean stands for the mean of this very x.
+        """
+
+    def input_gradient(
+        self,
+        x: Array,
+        layout: Layout,
+        table: Array,
+        y_grad: Array,
+        gate: Gate | None,
+        sums: Array | None,
+        x_grad: Array,
+        residual_grad: Array | None,
+    ) -> None:
+        """Fill the gradients. Without sums the statistics are constants."""
+
+
+def order_by_strides(strides: tuple[int, ...]) -> Order:
+    """The axis order in which an array with these strides is closest to contiguous."""
+    if 0 in strides:  # A broadcast axis is nowhere in memory.
+        return None
+    order = tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
+    return None if order == tuple(range(len(strides))) else order

@@ -1,0 +1,283 @@
+"""The sparse tensor: one row of values for each column of indices."""
+
+from collections.abc import Iterable, Sequence
+from math import prod
+from operator import index
+from typing import Any, Self
+
+import numpy as np
+
+from sparsebn.backends import backend_for, is_tensor
+from sparsebn.backends.interface import Array
+from sparsebn.casting import cast_values, with_numpy_dtype
+from sparsebn.dtypes import dtype_name, is_numeric
+from sparsebn.grid import VoxelGrid
+
+MAX_DENSE_BYTES = 4 << 30
+
+
+class SparseCOO:
+    """Indices [sparse_dim, nnz], values [nnz, C], and the kernel maps built for those indices.
+
+    Nothing is copied or sorted, and a repeated site is one more row. `shape` is the grid's shape
+    followed by C; left out, the grid just holds the indices. `kmaps` caches sparsebn's kernel
+    maps, and `indices_dict` carries other libraries' rulebooks.
+
+    >>> SparseCOO([[0, 2], [1, 3]], np.ones((2, 5), np.float32))
+    SparseCOO(shape=(3, 4, 5), nnz=2, dtype=float32)
+    """
+
+    __slots__ = ("_grid", "_indices", "_indices_dict", "_kmaps", "_names", "_shape", "_values")
+
+    def __init__(
+        self,
+        indices: Any,
+        values: Any,
+        shape: Sequence[int] | None = None,
+        *,
+        kmaps: dict[Any, Any] | None = None,
+        indices_dict: dict[Any, Any] | None = None,
+        grid: VoxelGrid | None = None,
+        channel_names: Iterable[str] | None = None,
+    ) -> None:
+        self._values = _checked_values(values)
+        rows, channels = self._values.shape
+        self._indices = _checked_indices(indices, rows)
+        self._shape = _checked_shape(shape, self._indices, channels)
+        self._kmaps = _checked_dict(kmaps, "kmaps")
+        self._indices_dict = _checked_dict(indices_dict, "indices_dict")
+        self._grid = _checked_grid(grid, len(self._indices))
+        self._names = _checked_names(channel_names, channels)
+
+    @property
+    def indices(self) -> Array:
+        return self._indices
+
+    @property
+    def values(self) -> Array:
+        return self._values
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def nnz(self) -> int:
+        return len(self._values)
+
+    @property
+    def dtype(self) -> Any:
+        return self._values.dtype
+
+    @property
+    def kmaps(self) -> dict[Any, Any]:
+        return self._kmaps
+
+    @property
+    def indices_dict(self) -> dict[Any, Any]:
+        return self._indices_dict
+
+    @property
+    def grid(self) -> VoxelGrid | None:
+        return self._grid
+
+    @property
+    def channel_names(self) -> tuple[str, ...] | None:
+        return self._names
+
+    def with_values(self, values: Any) -> Self:
+        """New values on the same sites, in O(1). Names are kept if the channel count is."""
+        other = object.__new__(type(self))
+        other._values = values = _checked_values(values)
+        other._shape, other._names = self._shape, self._names
+        if values.shape != self._values.shape:
+            if len(values) != self.nnz:
+                raise ValueError(f"values has {len(values)} rows, but there are {self.nnz} sites")
+            other._shape, other._names = (*self._shape[:-1], values.shape[1]), None
+        other._indices, other._grid = self._indices, self._grid
+        other._kmaps, other._indices_dict = self._kmaps, self._indices_dict
+        return other
+
+    def values_of(self, other: Any, role: str = "other") -> Any:
+        """The values of a sparse tensor that has these sites in this order, or an array as it is."""
+        if not isinstance(other, SparseCOO):
+            return other
+        if not same_indices(self._indices, other._indices):
+            raise ValueError(f"{role} is on other sites than x, or has them in another order")
+        return other._values
+
+    def astype(self, dtype: Any) -> Self:
+        """The values in another dtype. A ValueError names any channel that would overflow."""
+        return self.with_values(cast_values(self._values, dtype, self._names))
+
+    def coalesce(self) -> Self:
+        """Sites in lexicographic order, each once, with repeated sites' values added."""
+        indices, values = self.on_host("coalesce")
+        order = np.lexsort(indices[::-1])
+        ordered = indices[:, order]
+        is_first = np.ones(self.nnz, bool)
+        is_first[1:] = (ordered[:, 1:] != ordered[:, :-1]).any(axis=0)
+        if is_first.all() and np.array_equal(ordered, indices):
+            return self
+        wide = np.float64 if "float" in dtype_name(values.dtype) else None
+        sums = np.add.reduceat(values[order], np.flatnonzero(is_first), dtype=wide)
+        return type(self)(
+            ordered[:, is_first],
+            cast_values(sums, values.dtype, self._names),
+            self._shape,
+            grid=self._grid,
+            channel_names=self._names,
+        )
+
+    def to_dense(self, max_bytes: int = MAX_DENSE_BYTES) -> Array:
+        """An array of `shape`, with repeated sites added and zeros elsewhere."""
+        size = prod(self._shape) * self._values.itemsize
+        if size > max_bytes:
+            raise ValueError(
+                f"a dense {self._shape} array takes {size:,} bytes, over max_bytes={max_bytes:,}"
+            )
+        indices, values = self.coalesce().on_host("to_dense")
+        dense = np.zeros(self._shape, values.dtype)
+        dense[tuple(indices)] = values
+        return dense
+
+    def on_host(self, purpose: str) -> tuple[Array, Array]:
+        """(indices, values) as NumPy arrays, for code that runs on the CPU only."""
+        for array in (self._indices, self._values):
+            if is_tensor(array) and not array.is_cpu:
+                raise ValueError(f"{purpose} runs on the CPU, but x is on {array.device}")
+        return _as_numpy(self._indices), _as_numpy(self._values)
+
+    @classmethod
+    def from_coords(
+        cls, coords: Any, values: Any, shape: Sequence[int] | None = None, **metadata: Any
+    ) -> Self:
+        """From one row of coordinates for each site, [nnz, sparse_dim]."""
+        coords = coords if is_tensor(coords) else np.asarray(coords)
+        values = _checked_values(values)
+        if coords.ndim != 2 or len(coords) != len(values):
+            raise ValueError(
+                f"coords has shape {tuple(coords.shape)}, but must be [{len(values)}, sparse_dim]"
+            )
+        return cls(coords.T, values, shape, **metadata)
+
+    @classmethod
+    def from_dense(cls, array: Any) -> Self:
+        """The sites of a channels-last array at which any channel is not zero."""
+        array = np.asarray(array)
+        if array.ndim < 2:
+            raise ValueError(f"array has shape {array.shape}, but needs a grid and channels")
+        sites = np.nonzero((array != 0).any(axis=-1))
+        return cls(np.stack(sites), array[sites], array.shape)
+
+    @classmethod
+    def from_scipy(cls, array: Any) -> Self:
+        """From a SciPy sparse array whose last axis is the channels. Sites come out sorted."""
+        from sparsebn.interop import scipy
+
+        return cls(*scipy.unpack(array))
+
+    def to_scipy(self) -> Any:
+        """An n-D `scipy.sparse.coo_array` with one stored entry for each site and channel."""
+        from sparsebn.interop import scipy
+
+        return scipy.pack(*self.on_host("to_scipy"), self._shape)
+
+    def __repr__(self) -> str:
+        extras = {
+            "channel_names": self._names,
+            "grid": self._grid,
+            "kmaps": list(self._kmaps),
+            "indices_dict": list(self._indices_dict),
+        }
+        details = "".join(f", {name}={value}" for name, value in extras.items() if value)
+        dtype = dtype_name(self.dtype)
+        return f"SparseCOO(shape={self._shape}, nnz={self.nnz}, dtype={dtype}{details})"
+
+
+def same_indices(first: Array, second: Array) -> bool:
+    if first is second:
+        return True
+    if is_tensor(first) != is_tensor(second):
+        first, second = (a.numpy(force=True) if is_tensor(a) else a for a in (first, second))
+    return first.shape == second.shape and bool((first == second).all())
+
+
+def _as_numpy(array: Array) -> Array:
+    return with_numpy_dtype(backend_for(array).adopt(array, "x"))
+
+
+def _checked_values(values: Any) -> Array:
+    if type(values) is not np.ndarray and not is_tensor(values):
+        values = backend_for(values).adopt(values, "values")
+    if values.ndim != 2:
+        raise ValueError(
+            f"values has shape {tuple(values.shape)}, but must be [nnz, C]: "
+            "for one channel, use values[:, None]"
+        )
+    if not is_numeric(values.dtype):
+        raise TypeError(f"values must hold numbers, not {values.dtype}")
+    return values
+
+
+def _checked_indices(indices: Any, rows: int) -> Array:
+    if not is_tensor(indices):
+        from_lists = isinstance(indices, list | tuple)
+        indices = np.asarray(indices, np.int64 if from_lists and rows == 0 else None)
+    if dtype_name(indices.dtype) not in ("int32", "int64"):
+        raise TypeError(
+            f"indices must be int32 or int64, not {dtype_name(indices.dtype)}: "
+            "cast integers, and pass coordinates to voxelize"
+        )
+    shape = tuple(indices.shape)
+    if len(shape) != 2 or shape[0] == 0 or shape[1] != rows:
+        transposed = len(shape) == 2 and shape[0] == rows
+        hint = ": they look transposed, so use SparseCOO.from_coords" if transposed else ""
+        raise ValueError(f"indices has shape {shape}, but must be [sparse_dim, {rows}]{hint}")
+    return indices
+
+
+def _checked_shape(shape: Sequence[int] | None, indices: Array, channels: int) -> tuple[int, ...]:
+    needed = [0] * len(indices)
+    if indices.shape[1]:
+        for axis, row in enumerate(indices):
+            if (lowest := int(row.min())) < 0:
+                raise ValueError(f"indices reach {lowest} on axis {axis}, but must not be negative")
+            needed[axis] = int(row.max()) + 1
+    if shape is None:
+        return (*needed, channels)
+
+    shape = tuple(map(index, shape))
+    if len(shape) != len(needed) + 1 or shape[-1] != channels or min(shape) < 0:
+        raise ValueError(
+            f"shape is {shape}, but must be {len(needed)} grid sizes and then {channels} channels"
+        )
+    for axis, size in enumerate(needed):
+        if size > shape[axis]:
+            raise ValueError(f"indices reach {size - 1} on axis {axis}, outside the shape {shape}")
+    return shape
+
+
+def _checked_dict(mapping: Any, role: str) -> dict[Any, Any]:
+    if mapping is not None and not isinstance(mapping, dict):
+        raise TypeError(f"{role} must be a dict, not {type(mapping).__name__}")
+    return {} if mapping is None else mapping
+
+
+def _checked_grid(grid: Any, sparse_dim: int) -> VoxelGrid | None:
+    if grid is None:
+        return None
+    if not isinstance(grid, VoxelGrid):
+        raise TypeError(f"grid must be a VoxelGrid(voxel_size, origin), not {type(grid).__name__}")
+    if len(grid.origin) > sparse_dim:
+        raise ValueError(f"grid has {len(grid.origin)} axes, but the indices have {sparse_dim}")
+    return grid
+
+
+def _checked_names(names: Iterable[str] | None, channels: int) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    listed = (names,) if isinstance(names, str) else tuple(names)
+    if len(listed) != channels or not all(isinstance(name, str) for name in listed):
+        raise ValueError(f"the channel names are {listed}, but must be {channels} strings")
+    return tuple(map(str, listed))

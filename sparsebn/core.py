@@ -1,0 +1,173 @@
+"""Batch norm itself. Every interface translates its arguments and calls `forward` or `backward`.
+
+Each checks everything before anything is written, then runs the passes of the values' backend.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sparsebn.arguments import checked_epsilon
+from sparsebn.backends.interface import Array, Gate, Parameters, Update
+from sparsebn.batch import Batch
+from sparsebn.dtypes import Precision, precision_of
+
+# Deviations whose squares underflow in float32 count for nothing beside a larger epsilon.
+_MIN_FLOAT32_EPSILON = 1e-25
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Reserve:
+    """What a backward needs to know about its forward. Opaque to users."""
+
+    table: Array
+    shape: tuple[int, ...]
+    axis: int
+    precision: Precision
+    batch_statistics: bool
+    relu_precision: Precision | None = None
+    """The output's precision, if a ReLU was fused."""
+    residual_dtype: Any = None
+    overwrote_x: bool = False
+
+    def __repr__(self) -> str:
+        return "<reserve space>"
+
+
+class Gradients(NamedTuple):
+    """The gradients of batch norm's inputs."""
+
+    x_grad: Any
+    scale_grad: Any
+    bias_grad: Any
+    residual_grad: Any
+    """None if the forward had no residual."""
+
+
+def forward(
+    x: Any,
+    axis: int,
+    mean: Any,
+    variance: Any,
+    scale: Any,
+    bias: Any,
+    epsilon: float,
+    update: Update | None,
+    relu: bool = False,
+    residual: Any = None,
+    out: Any = None,
+) -> tuple[Array, Array, Reserve]:
+    """Normalize by the batch's statistics, or by `mean` and `variance` if there is no update.
+
+    Gives (y, report, reserve). The report is still in the backend's own kind of array.
+    """
+    batch = Batch(x, axis)
+    backend = batch.backend
+    epsilon = checked_epsilon(epsilon)
+    if (mean is None) != (variance is None):
+        raise ValueError("pass both the running mean and the running variance, or neither")
+    if mean is None and update is None:
+        raise ValueError("running statistics were asked for, but mean and variance are None")
+    written = update is not None and update.in_place
+    parameters = Parameters(
+        batch.vector(mean, "mean", written),
+        batch.vector(variance, "variance", written),
+        batch.vector(scale, "scale"),
+        batch.vector(bias, "bias"),
+    )
+    addend = None if residual is None else batch.operand(residual, "residual")
+    target, overwrites_x = None, False
+    if out is not None:
+        target, overwrites_x = batch.target(out, "out", residual=residual)
+    y = batch.buffer_for(target)
+
+    parts = None
+    if update is not None:
+        exact = epsilon < _MIN_FLOAT32_EPSILON or y.itemsize == 8
+        parts = backend.moments(batch.x, batch.layout, exact)
+    table, report = backend.finalize(
+        batch.channels, parts, parameters, epsilon, update, batch.precision
+    )
+    backend.normalize(batch.x, batch.layout, table, addend, relu, y)
+
+    reserve = Reserve(
+        table,
+        batch.shape,
+        axis,
+        batch.precision,
+        update is not None,
+        precision_of(y.dtype) if relu else None,
+        None if addend is None else addend.dtype,
+        overwrites_x,
+    )
+    return batch.deliver(y, target, out), report, reserve
+
+
+def restore(
+    x: Any, axis: int, mean: Any, spread: Any, scale: Any, epsilon: float | None, from_batch: bool
+) -> Reserve:
+    """The reserve of a plain forward, rebuilt from its statistics.
+
+    `spread` is the variance, or without an epsilon the inverse standard deviation.
+    """
+    batch = Batch(x, axis)
+    role = "invstd" if epsilon is None else "variance"
+    if mean is None or spread is None:
+        raise ValueError(f"the backward needs the mean and the {role} that the forward used")
+    parameters = Parameters(
+        batch.vector(mean, "mean"), batch.vector(spread, role), batch.vector(scale, "scale")
+    )
+    epsilon = None if epsilon is None else checked_epsilon(epsilon)
+    table, _ = batch.backend.finalize(
+        batch.channels, None, parameters, epsilon, None, batch.precision
+    )
+    return Reserve(table, batch.shape, axis, batch.precision, from_batch)
+
+
+def backward(
+    x: Any,
+    y_grad: Any,
+    reserve: Reserve,
+    y: Any = None,
+    *,
+    out: Any = None,
+    for_input: bool = True,
+    for_parameters: bool = True,
+) -> Gradients:
+    """The gradients of the forward that left `reserve`. `y` is read under a ReLU with a residual."""
+    if reserve.overwrote_x:
+        raise ValueError("the forward overwrote x, which its gradient needs: do not pass out=x")
+    batch = Batch(x, reserve.axis)
+    backend = batch.backend
+    if batch.shape != reserve.shape or batch.precision.name != reserve.precision.name:
+        raise ValueError(
+            f"x is {batch.precision.name} {batch.shape}, "
+            f"but the forward ran on {reserve.precision.name} {reserve.shape}"
+        )
+    table = backend.adopt(reserve.table, "the forward's result")
+    gradient = batch.operand(y_grad, "y_grad")
+    has_residual = reserve.residual_dtype is not None
+    gate = None
+    if reserve.relu_precision is not None:
+        gate = Gate(batch.operand(y, "y") if has_residual else None, reserve.relu_precision)
+    target = None
+    if out is not None:
+        target, _ = batch.target(out, "the input's gradient", y_grad=y_grad)
+
+    sums = scale_grad = bias_grad = x_grad = residual_grad = None
+    if for_parameters or (for_input and reserve.batch_statistics):
+        sums, grads = backend.gradient_sums(
+            batch.x, batch.layout, table, gradient, gate, reserve.batch_statistics
+        )
+        scale_grad, bias_grad = backend.release(grads[0]), backend.release(grads[1])
+    if for_input:
+        x_grad = batch.buffer_for(target)
+        if has_residual:
+            residual_grad = backend.empty(batch.x.shape, reserve.residual_dtype)
+        sums = sums if reserve.batch_statistics else None
+        backend.input_gradient(
+            batch.x, batch.layout, table, gradient, gate, sums, x_grad, residual_grad
+        )
+        x_grad = batch.deliver(x_grad, target, out)
+        if has_residual:
+            residual_grad = batch.deliver(residual_grad)
+    return Gradients(x_grad, scale_grad, bias_grad, residual_grad)

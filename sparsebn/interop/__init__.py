@@ -1,0 +1,1 @@
+"""Conversions between (indices, values, shape) and other libraries' sparse tensors."""
