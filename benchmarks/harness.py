@@ -43,7 +43,7 @@ class Race:
 
     def __exit__(self, *exception: object) -> None:
         for worker in self._workers.values():
-            worker.process.kill()
+            worker.close()
 
     def run(self, case: Any) -> dict[str, Score]:
         errors = {name: worker.ask(case) for name, worker in self._workers.items()}
@@ -80,22 +80,33 @@ class _Worker:
         self.process.start()
         far_end.close()
 
+    def close(self) -> None:
+        self._pipe.close()
+        self._signal(signal.SIGCONT)
+        self.process.join()
+
     def ask(self, case: Any) -> Any:
-        assert self.process.pid is not None
-        os.kill(self.process.pid, signal.SIGCONT)
+        self._signal(signal.SIGCONT)
         self._pipe.send(case)
         failure, answer = self._pipe.recv()
-        os.kill(self.process.pid, signal.SIGSTOP)
+        self._signal(signal.SIGSTOP)
         if failure:
             raise RuntimeError(f"a contender failed:\n{failure}")
         return answer
+
+    def _signal(self, number: int) -> None:
+        if self.process.pid and self.process.is_alive():
+            os.kill(self.process.pid, number)
 
 
 def _serve(contender: Contender, pipe: Connection) -> None:
     """A case is answered with the contender's error on it, and None with one round's time."""
     trial = None
     while True:
-        case = pipe.recv()
+        try:
+            case = pipe.recv()
+        except EOFError:
+            return
         try:
             if case is not None:
                 trial = None  # Frees the last case first.

@@ -78,10 +78,10 @@ class Batch:
     def buffer_for(self, target: Array | None) -> Array:
         """Where a pass should write: the target itself if it can, or a new array."""
         if target is None:
-            return self.backend.empty(self.x.shape, self.x.dtype)
+            return self.backend.empty_like(self.x, self.x.dtype)
         if self.backend.is_packed(target):
             return target
-        return self.backend.empty(target.shape, target.dtype)
+        return self.backend.empty_like(self.x, target.dtype)
 
     def deliver(self, buffer: Array, target: Array | None = None, given: Any = None) -> Array:
         """A filled buffer as the caller's result: the array they gave, if they gave one."""

@@ -162,7 +162,7 @@ def backward(
     if for_input:
         x_grad = batch.buffer_for(target)
         if has_residual:
-            residual_grad = backend.empty(batch.x.shape, reserve.residual_dtype)
+            residual_grad = backend.empty_like(batch.x, reserve.residual_dtype)
         sums = sums if reserve.batch_statistics else None
         backend.input_gradient(
             batch.x, batch.layout, table, gradient, gate, sums, x_grad, residual_grad

@@ -73,10 +73,8 @@ class Moments:
         if ours != theirs:
             raise ValueError(f"cannot merge the moments of {ours} channels with those of {theirs}")
         backend = backend_for(self._rows)
-        first, second = (backend.adopt(part._rows, "the other moments") for part in (self, other))
-        parts = backend.empty((2 * MOMENT_ROWS, ours), first.dtype)
-        parts[:MOMENT_ROWS], parts[MOMENT_ROWS:] = first, second
-        return self._merged(backend, parts)
+        parts = [backend.adopt(part._rows, "the other moments") for part in (self, other)]
+        return self._merged(backend, backend.stack_rows(parts))
 
     def __radd__(self, other: int) -> Self:
         """Lets `sum` start from 0."""

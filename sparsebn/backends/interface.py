@@ -6,6 +6,7 @@ Every array that reaches a pass has been checked and is contiguous, with shape (
 up to a reshape. Per-channel data is a matrix with one column a channel and the rows named here.
 """
 
+from collections.abc import Sequence
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
@@ -91,8 +92,10 @@ class Arrays(Protocol):
     def pack(self, array: Array) -> Array:
         """The array itself if it is packed, otherwise a packed copy."""
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        """A packed array with the dtype of an adopted one."""
+    def empty_like(self, array: Array, dtype: Any) -> Array:
+        """A packed array of the same shape, with the dtype of an adopted one."""
+
+    def stack_rows(self, tables: Sequence[Array]) -> Array: ...
 
     def overlap(self, first: Array, second: Array) -> Overlap: ...
 

@@ -1,15 +1,17 @@
 """How the CPU backend holds NumPy arrays."""
 
-import ctypes
-from math import prod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from sparsebn.backends.cpu.compiler import Kernel
+from sparsebn.backends.cpu.vectors import Values, address
 from sparsebn.backends.interface import Array, Order, Overlap, order_by_strides
 
 _CACHE_LINE = 64
-_MIN_ALIGNED_BYTES = 1 << 17
+_PAGE = 4096
+_MIN_PLACED_BYTES = 1 << 16
 
 
 class NumpyArrays:
@@ -48,19 +50,24 @@ class NumpyArrays:
     def pack(self, array: Array) -> Array:
         if array.flags.c_contiguous and array.dtype.isnative:
             return array
-        packed = self.empty(array.shape, array.dtype)
+        packed = self.empty_like(array, array.dtype)
         packed[...] = array
         return packed
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+    def empty_like(self, array: Array, dtype: Any) -> Array:
         if not dtype.isnative:
             dtype = dtype.newbyteorder()
-        size = prod(shape) * dtype.itemsize
-        if size < _MIN_ALIGNED_BYTES:
-            return np.empty(shape, dtype)
-        # NumPy aligns to 16 bytes, where every vector store would straddle two cache lines.
-        buffer = np.empty(size + _CACHE_LINE, np.uint8)
-        return np.ndarray(shape, dtype, buffer, -address_of(buffer) % _CACHE_LINE)
+        size = array.size * dtype.itemsize
+        if size < _MIN_PLACED_BYTES:
+            return np.empty(array.shape, dtype)
+        # Start on a cache line, so that no store straddles two, and half a page from the input.
+        # An output just ahead of it within the page stalls each load behind the last store.
+        buffer = np.empty(size + _PAGE, np.uint8)
+        start = (address_of(array) + _PAGE // 2) & -_CACHE_LINE
+        return np.ndarray(array.shape, dtype, buffer, (start - address_of(buffer)) % _PAGE)
+
+    def stack_rows(self, tables: Sequence[Array]) -> Array:
+        return np.concatenate(tables)
 
     def overlap(self, first: Array, second: Array) -> Overlap:
         if first is second:
@@ -73,10 +80,15 @@ class NumpyArrays:
 
 
 def address_of(array: Array) -> int:
-    """Where a writable, contiguous array starts. Several times faster than `array.ctypes.data`."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    """Ten times faster than `array.ctypes.data`."""
+    return _address["float32"](array)  # type: ignore[no-any-return]
+
+
+@Kernel
+def _address(array: Values) -> int:
+    return address(array)  # type: ignore[no-any-return]
 
 
 def _footprint(array: Array) -> tuple[Any, ...]:
     strides = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
-    return array.ctypes.data, array.itemsize, strides
+    return address_of(array), array.itemsize, strides

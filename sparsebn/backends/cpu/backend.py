@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsebn.backends.cpu.arrays import NumpyArrays
+from sparsebn.backends.cpu.arrays import NumpyArrays, address_of
 from sparsebn.backends.cpu.finalize import (
     CPU_TABLE_ROWS,
     REJECTED,
@@ -41,8 +41,8 @@ from sparsebn.backends.interface import (
 from sparsebn.dtypes import FLOAT32, FLOAT64, Precision, precision_of
 from sparsebn.messages import list_channels, warn
 
-# Smaller outputs are left in the cache, for whatever reads them next.
-_MIN_STREAMED_BYTES = 24 << 20
+# A pass that touches less than this leaves its output in the cache, for whatever reads it next.
+_CACHE_BYTES = 24 << 20
 
 
 class CpuBackend(NumpyArrays):
@@ -108,7 +108,7 @@ class CpuBackend(NumpyArrays):
         walk = plan(layout)
         line = _line(walk, table, x.itemsize == 8 or out.itemsize == 8)
         normalize[x.dtype, line.dtype, _dtype(residual), out.dtype](
-            self._crew(walk), walk, x, line, residual, out, relu, _streams(walk, out)
+            self._crew(walk), walk, x, line, residual, out, relu, *_writing(walk, out, 2)
         )
 
     def gradient_sums(
@@ -148,9 +148,9 @@ class CpuBackend(NumpyArrays):
             trend = np.zeros((TREND_ROWS, walk.slots), work)
             if fit_trend[_dtype(sums), work](walk, table, sums, trend):
                 break
-        streaming = _streams(walk, x_grad) and residual_grad is None
+        writing = _writing(walk, x_grad, 3)
         propagate[*dtypes, work, x_grad.dtype, _dtype(residual_grad)](
-            self._crew(walk), walk, *operands, trend, sums is None, x_grad, residual_grad, streaming
+            self._crew(walk), walk, *operands, trend, sums is None, x_grad, residual_grad, *writing
         )
 
     def _crew(self, walk: Walk) -> Crew:
@@ -186,11 +186,15 @@ def _gated_operands(
     return (x.dtype, y_grad.dtype, line.dtype, None), (x, y_grad, line, None, threshold)
 
 
-def _streams(walk: Walk, out: Array) -> bool:
-    """Whether to write past the cache, which needs every whole vector aligned."""
-    if out.nbytes < _MIN_STREAMED_BYTES:
-        return False
-    return (walk.width or walk.inner) % LANES == 0 and out.ctypes.data % 64 == 0  # type: ignore[no-any-return]
+def _writing(walk: Walk, out: Array, arrays: int) -> tuple[int, bool]:
+    """The strips' height, and whether to stream, for a pass over this many arrays like `out`."""
+    # A 16-bit vector is half a cache line, which streams badly.
+    if arrays * out.nbytes < _CACHE_BYTES or out.itemsize == 2:
+        return 16 if walk.width <= 4 * LANES else 8, False
+    if (walk.width or walk.inner) % LANES == 0 and address_of(out) % 64 == 0:
+        return 8, True
+    # Ordinary stores that miss the cache are fast only in address order.
+    return 1 if walk.width > LANES else 16, False
 
 
 def _dtype(array: Array | None) -> Any:

@@ -8,7 +8,7 @@ their errors by its distance from the mean.
 """
 
 from sparsebn.backends.cpu.compiler import Kernel, Matrix, Table, inlined
-from sparsebn.backends.cpu.normalize import HEIGHT, along, line_of, too_large, too_small
+from sparsebn.backends.cpu.normalize import along, line_of, too_large, too_small
 from sparsebn.backends.cpu.threads import Crew, for_each_chunk
 from sparsebn.backends.cpu.vectors import (
     Values,
@@ -82,7 +82,7 @@ def _sum_chunk(
 ) -> None:
     first_row = chunk * GRADIENT_SUMS
     clear(partial, first_row, GRADIENT_SUMS)
-    visit_strips(walk, chunk, _SUM_HEIGHT, _sum_strip, (*operands, means, partial, first_row))
+    visit_strips(chunk, walk, _SUM_HEIGHT, _sum_strip, (*operands, means, partial, first_row))
 
 
 @inlined
@@ -172,16 +172,12 @@ def propagate(
     frozen: bool,
     x_grad: Values,
     residual_grad: Values | None,
+    height: int,
     streaming: bool,
 ) -> None:
     operands = (x, y_grad, gate_line, gate_output, threshold)
     arguments = (*operands, trend, frozen, x_grad, residual_grad, streaming)
-    for_each_chunk(crew, walk.chunks, _propagate_chunk, (walk, arguments))
-
-
-@inlined
-def _propagate_chunk(chunk: int, walk: Walk, arguments: tuple[object, ...]) -> None:
-    visit_strips(walk, chunk, HEIGHT, _propagate_strip, arguments)
+    for_each_chunk(crew, walk.chunks, visit_strips, (walk, height, _propagate_strip, arguments))
 
 
 @inlined
@@ -204,7 +200,7 @@ def _propagate_strip(
         value = read(x, strip, step)
         g = _gated(strip, step, value, y_grad, gate, gate_output, threshold)
         if residual_grad is not None:
-            write(residual_grad, strip, step, g, streaming)
+            write(residual_grad, strip, step, g, False)
         # Frozen statistics leave x out altogether: a zero slope would let its NaN in.
         gradient = gain * g if frozen else gain * (g - along(line, value))
         write(x_grad, strip, step, gradient, streaming)

@@ -102,7 +102,7 @@ def _sample_pivots(walk: Walk, x: Values, count: int, pivots: Matrix) -> None:
 @inlined
 def _sum_chunk(chunk: int, walk: Walk, x: Values, pivots: Matrix, sums: Table) -> None:
     clear(sums, chunk * MOMENT_SUMS, MOMENT_SUMS)
-    visit_strips(walk, chunk, _HEIGHT, _sum_strip, (x, pivots, sums, chunk * MOMENT_SUMS))
+    visit_strips(chunk, walk, _HEIGHT, _sum_strip, (x, pivots, sums, chunk * MOMENT_SUMS))
 
 
 @inlined

@@ -22,8 +22,6 @@ from sparsebn.backends.interface import BIAS, INVSTD, OFFSET, PIVOT, SCALE
 
 CENTRE, SLOPE, INTERCEPT = range(LINE_ROWS := 3)
 
-HEIGHT = 8
-
 # Coefficients within this factor of 1 neither lose digits nor overflow a step in float32.
 _FLOAT32_REACH = 1e30
 
@@ -79,15 +77,11 @@ def normalize(
     residual: Values | None,
     out: Values,
     relu: bool,
+    height: int,
     streaming: bool,
 ) -> None:
     arguments = (x, line, residual, out, 0.0 if relu else -inf, streaming)
-    for_each_chunk(crew, walk.chunks, _normalize_chunk, (walk, arguments))
-
-
-@inlined
-def _normalize_chunk(chunk: int, walk: Walk, arguments: tuple[object, ...]) -> None:
-    visit_strips(walk, chunk, HEIGHT, _normalize_strip, arguments)
+    for_each_chunk(crew, walk.chunks, visit_strips, (walk, height, _normalize_strip, arguments))
 
 
 @inlined

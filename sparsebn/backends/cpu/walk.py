@@ -79,7 +79,7 @@ def plan(layout: Layout) -> Walk:
 
 @inlined
 def visit_strips(
-    walk: Walk, chunk: int, height: int, visit: Callable[..., None], arguments: tuple[Any, ...]
+    chunk: int, walk: Walk, height: int, visit: Callable[..., None], arguments: tuple[Any, ...]
 ) -> None:
     """Call `visit(strip, *arguments)` on one chunk's strips, each at most `height` vectors.
 
@@ -96,6 +96,10 @@ def visit_strips(
                 rows = (stop - at) // span
             ahead = at + rows * span + _PREFETCH_ELEMENTS
             column = 0
+            while height == 1 and column + LANES <= span:  # A constant 1 spares the inner loop.
+                visit(Strip(at + column, 1, width, LANES, column, False, ahead), *arguments)
+                column += LANES
+                ahead += LANES
             while column + LANES <= span:
                 visit(Strip(at + column, rows, width, LANES, column, False, ahead), *arguments)
                 column += LANES
