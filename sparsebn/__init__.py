@@ -1,5 +1,9 @@
 """Fast, exact batch norm over sparse COO point clouds."""
 
+from sparsebn.clouds.cloud import PointCloud
+from sparsebn.clouds.readers import read_points
+from sparsebn.clouds.simulate import simulate_scan
+from sparsebn.clouds.voxels import voxelize
 from sparsebn.coo import SparseCOO
 from sparsebn.core import Gradients
 from sparsebn.dtypes import statistics_dtype
@@ -13,6 +17,8 @@ from sparsebn.functional import (
 from sparsebn.grid import VoxelGrid
 from sparsebn.layer import BatchNorm
 from sparsebn.moments import Moments
+from sparsebn.stacking import stack
+from sparsebn.storage import load, load_layer, save
 
 __version__ = "0.1.0"
 
@@ -21,11 +27,19 @@ __all__ = [
     "BatchNormResult",
     "Gradients",
     "Moments",
+    "PointCloud",
     "SparseCOO",
     "VoxelGrid",
     "batch_norm",
     "batch_norm_coo",
     "batch_norm_coo_grad",
     "batch_norm_grad",
+    "load",
+    "load_layer",
+    "read_points",
+    "save",
+    "simulate_scan",
+    "stack",
     "statistics_dtype",
+    "voxelize",
 ]

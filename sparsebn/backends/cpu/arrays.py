@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from sparsebn.backends.cpu.compiler import Kernel
+from sparsebn.backends.cpu.memory import allocate
 from sparsebn.backends.cpu.vectors import Values, address
 from sparsebn.backends.interface import Array, Order, Overlap, order_by_strides
 
 _CACHE_LINE = 64
 _PAGE = 4096
+_ANY = "float32"
 _MIN_PLACED_BYTES = 1 << 16
 
 
@@ -62,9 +64,8 @@ class NumpyArrays:
             return np.empty(array.shape, dtype)
         # Start on a cache line, so that no store straddles two, and half a page from the input.
         # An output just ahead of it within the page stalls each load behind the last store.
-        buffer = np.empty(size + _PAGE, np.uint8)
-        start = (address_of(array) + _PAGE // 2) & -_CACHE_LINE
-        return np.ndarray(array.shape, dtype, buffer, (start - address_of(buffer)) % _PAGE)
+        buffer = allocate(size + _PAGE)
+        return np.ndarray(array.shape, dtype, buffer, _placement[_ANY, _ANY](array, buffer))
 
     def stack_rows(self, tables: Sequence[Array]) -> Array:
         return np.concatenate(tables)
@@ -79,16 +80,13 @@ class NumpyArrays:
         return Overlap.PARTIAL if np.shares_memory(first, second) else Overlap.NONE
 
 
-def address_of(array: Array) -> int:
-    """Ten times faster than `array.ctypes.data`."""
-    return _address["float32"](array)  # type: ignore[no-any-return]
-
-
 @Kernel
-def _address(array: Values) -> int:
-    return address(array)  # type: ignore[no-any-return]
+def _placement(array: Values, buffer: Values) -> Any:
+    """Compiled only because `array.ctypes.data` would take a microsecond each."""
+    start = (address(array) + _PAGE // 2) & -_CACHE_LINE
+    return (start - address(buffer)) % _PAGE
 
 
 def _footprint(array: Array) -> tuple[Any, ...]:
     strides = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
-    return address_of(array), array.itemsize, strides
+    return array.ctypes.data, array.itemsize, strides

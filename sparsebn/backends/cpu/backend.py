@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsebn.backends.cpu.arrays import NumpyArrays, address_of
+from sparsebn.backends.cpu.arrays import NumpyArrays
 from sparsebn.backends.cpu.finalize import (
     CPU_TABLE_ROWS,
     REJECTED,
@@ -53,12 +53,11 @@ class CpuBackend(NumpyArrays):
         walk = plan(layout)
         moments = np.zeros((MOMENT_ROWS, walk.channels))
         if walk.size:
-            crew = self._crew(walk)
-            sums = np.empty((walk.chunks * MOMENT_SUMS, walk.slots))
+            crew, partial = self._crew(walk), (walk.chunks * MOMENT_SUMS, walk.slots)
             work = FLOAT64 if exact or x.itemsize == 8 else FLOAT32
             attempt = 0
             while measure[x.dtype, work](
-                crew, walk, x, np.empty((1, walk.slots), work), sums, moments, attempt
+                crew, walk, x, np.empty((1, walk.slots), work), np.zeros(partial), moments, attempt
             ):
                 work, attempt = FLOAT64, attempt + 1
         return moments
@@ -123,7 +122,7 @@ class CpuBackend(NumpyArrays):
         walk = plan(layout)
         dtypes, operands = _gated_operands(walk, x, y_grad, table, gate)
         means = np.empty((1, walk.slots))
-        partial = np.empty((walk.chunks * GRADIENT_SUMS, walk.slots))
+        partial = np.zeros((walk.chunks * GRADIENT_SUMS, walk.slots))
         sums = np.empty((SUM_ROWS, walk.channels))
         grads = np.empty((2, walk.channels), precision_of(x.dtype).statistics)
         sum_gradients[*dtypes, grads.dtype](
@@ -191,7 +190,7 @@ def _writing(walk: Walk, out: Array, arrays: int) -> tuple[int, bool]:
     # A 16-bit vector is half a cache line, which streams badly.
     if arrays * out.nbytes < _CACHE_BYTES or out.itemsize == 2:
         return 16 if walk.width <= 4 * LANES else 8, False
-    if (walk.width or walk.inner) % LANES == 0 and address_of(out) % 64 == 0:
+    if (walk.width or walk.inner) % LANES == 0 and out.ctypes.data % 64 == 0:
         return 8, True
     # Ordinary stores that miss the cache are fast only in address order.
     return 1 if walk.width > LANES else 16, False

@@ -18,12 +18,23 @@ from sparsebn.dtypes import dtype_name
 Table = NewType("Table", Any)  # type: ignore[valid-newtype]
 """A contiguous float64 matrix."""
 Matrix = NewType("Matrix", Any)  # type: ignore[valid-newtype]
-"""A contiguous matrix, float32 or float64 as the variant says."""
+"""A contiguous matrix whose dtype the variant gives."""
+
+Integers = NewType("Integers", Any)  # type: ignore[valid-newtype]
+"""A contiguous int64 vector."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No reference counting, and division by zero follows IEEE instead of raising.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+_FIXED_TYPES = {
+    Table: types.float64[:, ::1],
+    Integers: types.int64[::1],
+    int: types.intp,
+    float: types.float64,
+    bool: types.boolean,
+}
 
 
 def inlined(function: Function) -> Function:
@@ -84,8 +95,7 @@ def _numba_type(hint: Any, next_dtype: Callable[[], str | None]) -> Any:
         return ValuesType(dtype) if hint is Values else getattr(types, dtype)[:, ::1]
     if hasattr(hint, "_fields"):
         return types.NamedUniTuple(types.intp, len(hint._fields), hint)
-    fixed = {Table: types.float64[:, ::1], int: types.intp, float: types.float64, bool: types.bool}
-    return fixed[hint]
+    return _FIXED_TYPES[hint]
 
 
 @cache

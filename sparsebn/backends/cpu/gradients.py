@@ -9,7 +9,8 @@ their errors by its distance from the mean.
 
 from sparsebn.backends.cpu.compiler import Kernel, Matrix, Table, inlined
 from sparsebn.backends.cpu.normalize import along, line_of, too_large, too_small
-from sparsebn.backends.cpu.threads import Crew, for_each_chunk
+from sparsebn.backends.cpu.launch import for_each_chunk
+from sparsebn.backends.cpu.threads import Crew
 from sparsebn.backends.cpu.vectors import (
     Values,
     Vector,
@@ -23,7 +24,6 @@ from sparsebn.backends.cpu.walk import (
     Walk,
     accumulate,
     channels_to_slots,
-    clear,
     coefficient,
     read,
     slots_to_channels,
@@ -37,7 +37,7 @@ _D, _G, _GD = range(GRADIENT_SUMS := 3)
 # x_grad = GAIN * (g - ((x - centre) * slope + intercept)): a line, as in the forward, and a gain.
 _CENTRE, _SLOPE, _INTERCEPT, _GAIN = range(TREND_ROWS := 4)
 
-_SUM_HEIGHT = 16
+_HEIGHT = 16
 
 
 @Kernel
@@ -59,8 +59,8 @@ def sum_gradients(
     for channel in range(walk.channels):
         means[0, channel] = table[PIVOT, channel] + table[OFFSET, channel]
     channels_to_slots(walk, means)
-    operands = (x, y_grad, gate_line, gate_output, threshold)
-    for_each_chunk(crew, walk.chunks, _sum_chunk, (walk, operands, means, partial))
+    arguments = (x, y_grad, gate_line, gate_output, threshold, means, partial)
+    for_each_chunk(crew, walk.chunks, False, visit_strips, (walk, _HEIGHT, _sum_strip, arguments))
     slots_to_channels(walk, partial, GRADIENT_SUMS)
 
     count = walk.size // walk.channels
@@ -77,15 +77,6 @@ def sum_gradients(
 
 
 @inlined
-def _sum_chunk(
-    chunk: int, walk: Walk, operands: tuple[object, ...], means: Table, partial: Table
-) -> None:
-    first_row = chunk * GRADIENT_SUMS
-    clear(partial, first_row, GRADIENT_SUMS)
-    visit_strips(chunk, walk, _SUM_HEIGHT, _sum_strip, (*operands, means, partial, first_row))
-
-
-@inlined
 def _sum_strip(
     strip: Strip,
     x: Values,
@@ -95,7 +86,6 @@ def _sum_strip(
     threshold: float,
     means: Table,
     partial: Table,
-    first_row: int,
 ) -> None:
     mean = coefficient(means, 0, strip)
     gate = line_of(gate_line, strip) if gate_line is not None else None
@@ -107,9 +97,9 @@ def _sum_strip(
         sum_d += d
         sum_g += g
         sum_gd = multiply_add(g, d, sum_gd)
-    accumulate(partial, first_row + _D, strip, sum_d)
-    accumulate(partial, first_row + _G, strip, sum_g)
-    accumulate(partial, first_row + _GD, strip, sum_gd)
+    accumulate(partial, _D, GRADIENT_SUMS, strip, sum_d)
+    accumulate(partial, _G, GRADIENT_SUMS, strip, sum_g)
+    accumulate(partial, _GD, GRADIENT_SUMS, strip, sum_gd)
 
 
 @inlined
@@ -177,7 +167,9 @@ def propagate(
 ) -> None:
     operands = (x, y_grad, gate_line, gate_output, threshold)
     arguments = (*operands, trend, frozen, x_grad, residual_grad, streaming)
-    for_each_chunk(crew, walk.chunks, visit_strips, (walk, height, _propagate_strip, arguments))
+    for_each_chunk(
+        crew, walk.chunks, True, visit_strips, (walk, height, _propagate_strip, arguments)
+    )
 
 
 @inlined

@@ -9,14 +9,14 @@ from math import isfinite, nan
 
 from sparsebn.backends.cpu.compiler import Kernel, Matrix, Table, inlined
 from sparsebn.backends.cpu.formats import LANES
-from sparsebn.backends.cpu.threads import Crew, for_each_chunk
+from sparsebn.backends.cpu.launch import for_each_chunk
+from sparsebn.backends.cpu.threads import Crew
 from sparsebn.backends.cpu.vectors import Values, first_lanes, full_like, load, multiply_add, store
 from sparsebn.backends.cpu.walk import (
     Strip,
     Walk,
     accumulate,
     channels_to_slots,
-    clear,
     coefficient,
     read,
     slots_to_channels,
@@ -51,7 +51,8 @@ def measure(
         for channel in range(walk.channels):
             pivots[0, channel] = moments[PIVOT, channel]
     channels_to_slots(walk, pivots)
-    for_each_chunk(crew, walk.chunks, _sum_chunk, (walk, x, pivots, sums))
+    arguments = (x, pivots, sums)
+    for_each_chunk(crew, walk.chunks, False, visit_strips, (walk, _HEIGHT, _sum_strip, arguments))
     slots_to_channels(walk, sums, MOMENT_SUMS)
 
     slots_apart = walk.inner if walk.width else 1
@@ -100,18 +101,12 @@ def _sample_pivots(walk: Walk, x: Values, count: int, pivots: Matrix) -> None:
 
 
 @inlined
-def _sum_chunk(chunk: int, walk: Walk, x: Values, pivots: Matrix, sums: Table) -> None:
-    clear(sums, chunk * MOMENT_SUMS, MOMENT_SUMS)
-    visit_strips(chunk, walk, _HEIGHT, _sum_strip, (x, pivots, sums, chunk * MOMENT_SUMS))
-
-
-@inlined
-def _sum_strip(strip: Strip, x: Values, pivots: Matrix, sums: Table, first_row: int) -> None:
+def _sum_strip(strip: Strip, x: Values, pivots: Matrix, sums: Table) -> None:
     pivot = coefficient(pivots, 0, strip)
     deviations = squares = full_like(pivot, 0.0)
     for step in range(strip.steps):
         deviation = first_lanes(read(x, strip, step) - pivot, strip.lanes)
         deviations += deviation
         squares = multiply_add(deviation, deviation, squares)
-    accumulate(sums, first_row + DEVIATIONS, strip, deviations)
-    accumulate(sums, first_row + SQUARES, strip, squares)
+    accumulate(sums, DEVIATIONS, MOMENT_SUMS, strip, deviations)
+    accumulate(sums, SQUARES, MOMENT_SUMS, strip, squares)

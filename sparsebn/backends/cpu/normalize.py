@@ -7,7 +7,8 @@ does not, and the centre's own rounding error goes into the intercept.
 from math import inf
 
 from sparsebn.backends.cpu.compiler import Kernel, Matrix, Table, inlined
-from sparsebn.backends.cpu.threads import Crew, for_each_chunk
+from sparsebn.backends.cpu.launch import for_each_chunk
+from sparsebn.backends.cpu.threads import Crew
 from sparsebn.backends.cpu.vectors import Values, Vector, at_least, full_like, multiply_add
 from sparsebn.backends.cpu.walk import (
     Strip,
@@ -81,7 +82,9 @@ def normalize(
     streaming: bool,
 ) -> None:
     arguments = (x, line, residual, out, 0.0 if relu else -inf, streaming)
-    for_each_chunk(crew, walk.chunks, visit_strips, (walk, height, _normalize_strip, arguments))
+    for_each_chunk(
+        crew, walk.chunks, True, visit_strips, (walk, height, _normalize_strip, arguments)
+    )
 
 
 @inlined

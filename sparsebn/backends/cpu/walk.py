@@ -49,6 +49,7 @@ class Walk(NamedTuple):
 
 
 class Strip(NamedTuple):
+    chunk: int
     start: int
     steps: int
     stride: int
@@ -97,16 +98,20 @@ def visit_strips(
             ahead = at + rows * span + _PREFETCH_ELEMENTS
             column = 0
             while height == 1 and column + LANES <= span:  # A constant 1 spares the inner loop.
-                visit(Strip(at + column, 1, width, LANES, column, False, ahead), *arguments)
+                visit(Strip(chunk, at + column, 1, width, LANES, column, False, ahead), *arguments)
                 column += LANES
                 ahead += LANES
             while column + LANES <= span:
-                visit(Strip(at + column, rows, width, LANES, column, False, ahead), *arguments)
+                visit(
+                    Strip(chunk, at + column, rows, width, LANES, column, False, ahead), *arguments
+                )
                 column += LANES
                 ahead += LANES * rows
             if column < span:
                 lanes = span - column
-                visit(Strip(at + column, rows, width, lanes, column, False, ahead), *arguments)
+                visit(
+                    Strip(chunk, at + column, rows, width, lanes, column, False, ahead), *arguments
+                )
             at += rows * span
     elif at < stop:
         run = at // walk.inner
@@ -116,10 +121,10 @@ def visit_strips(
             ahead = at + 2 * _PREFETCH_ELEMENTS
             if left >= LANES:
                 steps = min(height, left // LANES)
-                visit(Strip(at, steps, LANES, LANES, channel, True, ahead), *arguments)
+                visit(Strip(chunk, at, steps, LANES, LANES, channel, True, ahead), *arguments)
                 at += steps * LANES
             else:
-                visit(Strip(at, 1, LANES, left, channel, True, ahead), *arguments)
+                visit(Strip(chunk, at, 1, LANES, left, channel, True, ahead), *arguments)
                 at += left
             if at == run_end:
                 run_end += walk.inner
@@ -150,12 +155,13 @@ def coefficient(slots: Matrix, row: int, strip: Strip) -> Vector:
 
 
 @inlined
-def accumulate(slots: Table, row: int, strip: Strip, vector: Vector) -> None:
+def accumulate(sums: Table, row: int, rows: int, strip: Strip, vector: Vector) -> None:
+    """Add to one of the `rows` rows of sums that the strip's chunk has to itself."""
+    at = (strip.chunk * rows + row, strip.slot)
     if strip.one_channel:
-        slots[row, strip.slot] += lane_sum(vector)
+        sums[at] += lane_sum(vector)
     else:
-        at = (row, strip.slot)
-        store(slots, at, strip.lanes, load(slots, at, strip.lanes) + vector)
+        store(sums, at, strip.lanes, load(sums, at, strip.lanes) + vector)
 
 
 @inlined
@@ -173,19 +179,12 @@ def channels_to_slots(walk: Walk, matrix: Matrix) -> None:
 
 
 @inlined
-def clear(sums: Table, first_row: int, rows: int) -> None:
-    for row in range(first_row, first_row + rows):
-        for slot in range(sums.shape[1]):
-            sums[row, slot] = 0.0
-
-
-@inlined
 def slots_to_channels(walk: Walk, sums: Table, rows: int) -> None:
     """Add up `rows` rows of sums from each chunk, leaving each channel's in `sums[:rows, :C]`."""
     for row in range(rows):
         for chunk in range(1, walk.chunks):
             for slot in range(0, walk.slots, LANES):
-                lanes = min(LANES, walk.slots - slot)
+                lanes = walk.slots - slot
                 addend = load(sums, (chunk * rows + row, slot), lanes)
                 store(sums, (row, slot), lanes, load(sums, (row, slot), lanes) + addend)
         if walk.slots > walk.channels:

@@ -1,0 +1,61 @@
+"""Memory for outputs. Faulting in fresh pages takes longer than normalizing into them.
+
+malloc keeps freed blocks only up to 32 MB, so the last few larger ones are kept here. They are
+marked as free for the system, which takes them back whenever it is short of memory.
+"""
+
+import mmap
+import weakref
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+_KEPT_SIZES = range(16 << 20, 1 << 30) if hasattr(mmap, "MADV_FREE") else range(0)
+_HUGE_PAGE = 2 << 20
+
+_spares: deque[mmap.mmap] = deque(maxlen=4)
+
+# glibc returns a freed block to the system until it has seen a larger one freed. Showing it the
+# largest that it counts, untouched, stops every step of a loop from faulting its outputs in anew.
+np.empty(31 << 20, np.uint8)
+
+
+def allocate(size: int) -> NDArray[np.uint8]:
+    if size not in _KEPT_SIZES:
+        return np.empty(size, np.uint8)
+    block = _take_spare(size) or _map(size)
+    buffer = np.frombuffer(block, np.uint8, size)
+    # Every view of the output holds `buffer`, so the block is idle once `buffer` is gone.
+    weakref.finalize(buffer, _keep, block).atexit = False
+    return buffer
+
+
+def _take_spare(size: int) -> mmap.mmap | None:
+    for block in reversed(_spares.copy()):
+        if size <= len(block) <= 2 * size:
+            with suppress(ValueError):  # Another thread was faster.
+                _spares.remove(block)
+                return block
+    with suppress(IndexError):
+        _spares.popleft()
+    return None
+
+
+def _map(size: int) -> mmap.mmap:
+    # Row counts vary from step to step, and room that is never touched costs nothing.
+    roomy = (size + size // 4) // _HUGE_PAGE * _HUGE_PAGE
+    try:
+        block = mmap.mmap(-1, roomy, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {size:,} bytes for the output") from error
+    with suppress(AttributeError, OSError):  # Only Linux has huge pages, and may have them off.
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+def _keep(block: mmap.mmap) -> None:
+    with suppress(OSError):
+        block.madvise(mmap.MADV_FREE)
+        _spares.append(block)

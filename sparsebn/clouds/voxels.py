@@ -1,0 +1,241 @@
+"""Averages point features over the voxels of a grid.
+
+Each point gets its voxel's row-major number as a key. Sorting the keys groups the points, and
+leaves the voxels in lexicographic order.
+"""
+
+from collections.abc import Iterable
+from math import floor, inf, log10, prod
+from typing import Any, Literal, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from sparsebn.backends import backend_for
+from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix, Table
+from sparsebn.casting import with_numpy_dtype
+from sparsebn.coo import SparseCOO
+from sparsebn.dtypes import FLOAT32, FLOAT64, PRECISIONS, dtype_name, is_real
+from sparsebn.grid import VoxelGrid
+from sparsebn.messages import list_channels
+
+_VOXELS_ACROSS = 1000
+
+# Rows of a lattice. Along an axis, a point's cell is floor((x - PHASE) / SIZE) - FIRST.
+_PHASE, _SIZE, _FIRST = range(3)
+
+
+@overload
+def voxelize(
+    xyz: ArrayLike,
+    features: ArrayLike,
+    voxel_size: ArrayLike | None = None,
+    *,
+    origin: ArrayLike | None = None,
+    names: Iterable[str] | None = None,
+    return_inverse: Literal[False] = False,
+) -> SparseCOO: ...
+
+
+@overload
+def voxelize(
+    xyz: ArrayLike,
+    features: ArrayLike,
+    voxel_size: ArrayLike | None = None,
+    *,
+    origin: ArrayLike | None = None,
+    names: Iterable[str] | None = None,
+    return_inverse: Literal[True],
+) -> tuple[SparseCOO, NDArray[np.int64]]: ...
+
+
+def voxelize(
+    xyz: ArrayLike,
+    features: ArrayLike,
+    voxel_size: ArrayLike | None = None,
+    *,
+    origin: ArrayLike | None = None,
+    names: Iterable[str] | None = None,
+    return_inverse: bool = False,
+) -> SparseCOO | tuple[SparseCOO, NDArray[np.int64]]:
+    """The mean of `features` [n, C] in each occupied voxel, with indices (batch, x, y, z).
+
+    `voxel_size` is one number or three; left out, it is about a thousandth of the cloud's extent.
+    Left out, the origin is a multiple of it, so that separate tiles share one lattice.
+    `return_inverse` adds each point's row, so that `x.values[inverse]` goes back to the points.
+
+    >>> x = voxelize([[-0.2, 0, 0], [-0.7, 0, 0], [1.5, 0, 0]], [[1], [2], [7]], 1.0)
+    >>> x.indices[1].tolist(), x.values.tolist(), x.grid.origin
+    ([0, 2], [[1.5], [7.0]], (-1.0, 0.0, 0.0))
+    """
+    points, matrix = _on_host(xyz, "xyz"), _on_host(features, "features")
+    if points.ndim != 2 or points.shape[1] != 3:
+        raise ValueError(f"xyz has shape {points.shape}, but must be [n, 3]")
+    if matrix.ndim != 2 or len(matrix) != len(points):
+        raise ValueError(f"features has shape {matrix.shape}, but must be [{len(points)}, C]")
+    dtype = feature_dtype(matrix)
+    points = np.ascontiguousarray(points, FLOAT32 if points.dtype == FLOAT32 else FLOAT64)
+    matrix = np.ascontiguousarray(matrix, FLOAT64 if dtype == FLOAT64 else FLOAT32)
+
+    bounds = np.zeros((2, 3))
+    if unplaced := _find_bounds[points.dtype](points, bounds):
+        raise ValueError(
+            f"{unplaced:,} points have a NaN or infinite coordinate: "
+            "keep the others with np.isfinite(xyz).all(axis=1)"
+        )
+    if voxel_size is None:
+        voxel_size = default_voxel_size(float(np.ptp(bounds, axis=0).max()))
+    grid, lattice, shape = _fit_grid(bounds, voxel_size, origin, occupied=len(points) > 0)
+    keys, order = _sorted_keys(points, lattice, shape)
+
+    voxels = np.count_nonzero(keys[1:] != keys[:-1]) + (len(keys) > 0)
+    indices = np.zeros((4, voxels), np.int32 if max(shape) < 2**31 else np.int64)
+    means = np.empty((voxels, matrix.shape[1]), matrix.dtype)
+    inverse = np.empty(len(points) if return_inverse else 0, np.int64)
+    finite = _average[matrix.dtype, means.dtype, indices.dtype](
+        keys, order, matrix, means, indices, inverse, shape[1], shape[2]
+    )
+    full_shape = (1, *shape, matrix.shape[1])
+    x = SparseCOO(indices, means, full_shape, grid=grid, channel_names=names).astype(dtype)
+    if not finite:
+        channels = list_channels(np.flatnonzero(~np.isfinite(means).all(axis=0)), x.channel_names)
+        raise ValueError(f"features hold NaN or infinity in {channels}: fill or drop them first")
+    return (x, inverse) if return_inverse else x
+
+
+def default_voxel_size(extent: float) -> float:
+    """The largest of 1, 2 and 5 times a power of ten that gives 1000 voxels across `extent`."""
+    wanted = extent / _VOXELS_ACROSS
+    if not 0 < wanted < inf:
+        return 1.0
+    exponent = floor(log10(wanted))
+    sizes = [float(f"{digit}e{exponent}") for digit in (0.5, 1, 2, 5)]
+    return max(size for size in sizes if size <= wanted)
+
+
+def feature_dtype(features: NDArray[Any]) -> np.dtype[Any]:
+    """Floats keep their dtype. Integers become float32, or float64 if that would lose digits."""
+    if dtype_name(features.dtype) in PRECISIONS:
+        return features.dtype if features.dtype.isnative else features.dtype.newbyteorder()
+    if features.dtype.kind not in "biu":
+        raise TypeError(f"features must hold real numbers, not {features.dtype}")
+    if features.itemsize <= 2 or features.size == 0:
+        return FLOAT32
+    return FLOAT64 if max(-int(features.min()), int(features.max())) > 2**24 else FLOAT32
+
+
+def _on_host(array: Any, role: str) -> NDArray[Any]:
+    if getattr(getattr(array, "device", None), "type", "cpu") != "cpu":
+        raise ValueError(f"voxelize runs on the CPU, but {role} is on {array.device}")
+    adopted: NDArray[Any] = with_numpy_dtype(backend_for(array).adopt(array, role))
+    if not (is_real(adopted.dtype) or adopted.dtype == bool):
+        raise TypeError(f"{role} must hold real numbers, not {adopted.dtype}")
+    return adopted
+
+
+def _fit_grid(
+    bounds: NDArray[Any], voxel_size: ArrayLike, origin: ArrayLike | None, occupied: bool
+) -> tuple[VoxelGrid, NDArray[Any], tuple[int, ...]]:
+    asked = VoxelGrid(voxel_size, (0, 0, 0) if origin is None else origin)
+    if len(asked.origin) != 3:
+        raise ValueError(f"origin is {origin}, but must be three numbers")
+    size, corner = np.array(asked.voxel_size), np.array(asked.origin)
+    with np.errstate(over="ignore", invalid="ignore"):
+        # Dividing first and subtracting whole cells after puts a point in the same voxel whichever
+        # multiple of the size is the origin.
+        first = np.round(corner / size)
+        phase = corner - first * size
+        phase[abs(phase) <= 4 * np.spacing(abs(corner))] = 0
+        lowest, highest = np.floor((bounds - phase) / size)
+    if origin is None:
+        first, corner = lowest, lowest * size
+    if not (abs(np.array([first, lowest, highest])) < 2**52).all():
+        raise ValueError(f"voxel_size {voxel_size} is finer than float64 at these coordinates")
+    if occupied and (lowest < first).any():
+        raise ValueError(f"points reach down to {bounds[0].tolist()}, below the origin {origin}")
+    shape = tuple(int(cells) * occupied for cells in highest - first + 1)
+    if prod(shape) >= 2**63:
+        raise ValueError(
+            f"voxel_size {voxel_size} gives a grid of {shape} voxels, too many to index: "
+            "choose a larger size, or drop stray points"
+        )
+    return VoxelGrid(size, corner), np.array([phase, size, first]), shape
+
+
+def _sorted_keys(
+    points: NDArray[Any], lattice: NDArray[Any], shape: tuple[int, ...]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The points' keys in order, and which point each belongs to."""
+    keys = np.empty(len(points), np.int64)
+    _number_cells[points.dtype](points, lattice, shape[1], shape[2], keys)
+    bits = len(points).bit_length()
+    if prod(shape) << bits >= 2**63:
+        order = np.argsort(keys, kind="stable")
+        return keys[order], order
+    # With the point's number in its low bits, a key sorts several times faster than by argsort.
+    keys <<= bits
+    keys |= np.arange(len(points))
+    keys.sort()
+    order = keys & ((1 << bits) - 1)
+    keys >>= bits
+    return keys, order
+
+
+@Kernel
+def _find_bounds(points: Matrix, bounds: Table) -> int:
+    """Fill in the lowest and highest coordinates, and count the points that are not finite."""
+    unplaced = 0
+    for point in range(len(points)):
+        zero_if_finite = 0.0
+        for axis in range(3):
+            value = points[point, axis]
+            zero_if_finite += value - value
+            if point == 0 or value < bounds[0, axis]:
+                bounds[0, axis] = value
+            if point == 0 or value > bounds[1, axis]:
+                bounds[1, axis] = value
+        unplaced += zero_if_finite != 0
+    return unplaced
+
+
+@Kernel
+def _number_cells(points: Matrix, lattice: Table, ny: int, nz: int, keys: Integers) -> None:
+    for point in range(len(points)):
+        key = 0
+        for axis, cells in enumerate((1, ny, nz)):
+            position = (points[point, axis] - lattice[_PHASE, axis]) / lattice[_SIZE, axis]
+            key = key * cells + int(np.floor(position) - lattice[_FIRST, axis])
+        keys[point] = key
+
+
+@Kernel
+def _average(
+    keys: Integers,
+    order: Integers,
+    features: Matrix,
+    means: Matrix,
+    indices: Matrix,
+    inverse: Integers,
+    ny: int,
+    nz: int,
+) -> bool:
+    """Fill in each voxel's index and means, and say whether all the means are finite."""
+    zero_if_finite = 0.0
+    stop = 0
+    for voxel in range(len(means)):
+        start, key = stop, keys[stop]
+        while stop < len(keys) and keys[stop] == key:
+            if len(inverse):
+                inverse[order[stop]] = voxel
+            stop += 1
+        column, indices[3, voxel] = divmod(key, nz)
+        indices[1, voxel], indices[2, voxel] = divmod(column, ny)
+        for channel in range(features.shape[1]):
+            # About the first point, so that a constant stays exactly constant.
+            first, total = np.float64(features[order[start], channel]), 0.0
+            for member in range(start + 1, stop):
+                total += features[order[member], channel] - first
+            mean = first + total / (stop - start)
+            means[voxel, channel] = mean
+            zero_if_finite += mean - mean
+    return zero_if_finite == 0
