@@ -4,6 +4,8 @@ from math import inf
 from numbers import Real
 from typing import Any
 
+from sparsebn.backends.interface import Update
+
 _CHANNEL_AXES = {"NHWC": -1, "NDHWC": -1, "NLC": -1, "NC": -1, "NCHW": 1, "NCDHW": 1, "NCL": 1}
 
 
@@ -35,6 +37,12 @@ def checked_momentum(momentum: Any) -> float:
     if not 0 <= number <= 1:
         raise ValueError(f"momentum is {momentum}, but must be within [0, 1]")
     return number
+
+
+def pytorch_update(momentum: Any) -> Update:
+    """PyTorch's convention: in place, `momentum` weights the batch, the variance is unbiased."""
+    momentum = checked_momentum(momentum)
+    return Update(1 - momentum, momentum, True, True)
 
 
 def _number(value: Any, role: str) -> float:

@@ -1,4 +1,4 @@
-"""Casts that refuse to overflow."""
+"""Casts, for NumPy arrays and PyTorch tensors alike."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,16 +23,19 @@ def with_numpy_dtype(array: Array) -> Array:
     return array.view(numpy_dtype("bfloat16")) if array.dtype == BFLOAT16_BITS else array
 
 
+def as_dtype(array: Array, dtype: Any) -> Array:
+    """An array or tensor in `dtype`, unchecked, and without a copy if it has it already."""
+    if is_tensor(array):
+        return array.to(getattr(require("torch", "torch"), dtype_name(dtype)))
+    return array.astype(numpy_dtype(dtype), copy=False)
+
+
 def cast_values(values: Array, dtype: Any, names: Sequence[str] | None = None) -> Array:
     """`values`, channels last, in `dtype`. A number that does not fit is a ValueError."""
     name = dtype_name(dtype)
-    if is_tensor(values):
-        library: Any = require("torch", "torch")
-        cast = values.to(getattr(library, name))
-    else:
-        library = np
-        with np.errstate(over="ignore", invalid="ignore"):
-            cast = values.astype(numpy_dtype(dtype), copy=False)
+    library: Any = require("torch", "torch") if is_tensor(values) else np
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = as_dtype(values, name)
     if cast is values or not (is_real(cast.dtype) and is_real(values.dtype)):
         return cast
 

@@ -85,8 +85,10 @@ def _voxelize(
         extents = [np.ptp(cloud.xyz, axis=0).max() for _, cloud in clouds if len(cloud)]
         voxel_size = default_voxel_size(max(extents, default=0.0))
     if features is None:
-        first, *others = (cloud.measurements() for _, cloud in clouds)
-        features = [name for name in first if all(name in other for other in others)]
+        offers = [cloud.measurements() for _, cloud in clouds]
+        features = [name for name in offers[0] if all(name in offer for offer in offers)]
+        if partial := sorted({name for offer in offers for name in offer} - set(features)):
+            print(f"note: not every file has {partial}, so they are left out", file=sys.stderr)
     tiles = []
     for label, cloud in clouds:
         try:

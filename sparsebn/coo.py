@@ -99,7 +99,7 @@ class SparseCOO:
         return other
 
     def values_of(self, other: Any, role: str = "other") -> Any:
-        """The values of a sparse tensor that has these sites in this order, or an array as it is."""
+        """The values of a sparse tensor on these sites in this order, or an array as it is."""
         if not isinstance(other, SparseCOO):
             return other
         if not same_indices(self._indices, other._indices):

@@ -133,7 +133,7 @@ def backward(
     for_input: bool = True,
     for_parameters: bool = True,
 ) -> Gradients:
-    """The gradients of the forward that left `reserve`. `y` is read under a ReLU with a residual."""
+    """The gradients of the forward that left `reserve`. A ReLU with a residual reads `y`."""
     if reserve.overwrote_x:
         raise ValueError("the forward overwrote x, which its gradient needs: do not pass out=x")
     batch = Batch(x, reserve.axis)

@@ -35,6 +35,8 @@ class NumpyArrays:
             raise TypeError(f"{role} is written to, so it must be an array, not {type(array)}")
         if not array.flags.writeable:
             raise ValueError(f"{role} is written to, but it is read-only")
+        if not array.flags.c_contiguous and 0 in _footprint(array)[-1]:
+            raise ValueError(f"{role} is written to, but it is broadcast along an axis")
         return self.adopt(array, role)
 
     def release(self, array: Array) -> Array:

@@ -8,8 +8,8 @@ their errors by its distance from the mean.
 """
 
 from sparsebn.backends.cpu.compiler import Kernel, Matrix, Table, inlined
-from sparsebn.backends.cpu.normalize import along, line_of, too_large, too_small
 from sparsebn.backends.cpu.launch import for_each_chunk
+from sparsebn.backends.cpu.normalize import along, line_of, too_large, too_small
 from sparsebn.backends.cpu.threads import Crew
 from sparsebn.backends.cpu.vectors import (
     Values,

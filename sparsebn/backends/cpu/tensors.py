@@ -31,7 +31,7 @@ class CpuTensorBackend(CpuBackend):
         )
 
     def release(self, array: Array) -> Array:
-        if array.dtype is BFLOAT16_BITS:
+        if _is_bfloat16(array):
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
 
@@ -45,7 +45,7 @@ class CpuTensorBackend(CpuBackend):
         precision: Precision,
     ) -> tuple[Array, Array]:
         running = parameters.mean, parameters.variance
-        if not any(vector is not None and vector.dtype is BFLOAT16_BITS for vector in running):
+        if not any(vector is not None and _is_bfloat16(vector) for vector in running):
             return super().finalize(channels, parts, parameters, epsilon, update, precision)
         # NumPy cannot convert bfloat16 running statistics, so PyTorch does, both ways.
         targets = [self.release(vector) for vector in running]
@@ -55,3 +55,7 @@ class CpuTensorBackend(CpuBackend):
         for target, updated in zip(targets, (mean, variance), strict=True):
             target.copy_(torch.from_numpy(updated))
         return results
+
+
+def _is_bfloat16(array: Array) -> bool:
+    return bool(array.dtype.kind == "V")

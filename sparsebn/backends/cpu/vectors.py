@@ -155,11 +155,11 @@ def stream(site: _Site, memory: Any, at: Any, vector: Vector) -> None:
 
 @_primitive(lambda memory, at: types.none)
 def prefetch(site: _Site, memory: Any, at: Any) -> None:
-    """Ask for a vector's cache lines. Any position is safe."""
+    """Ask for a vector's cache lines in L2, which can wait on more of them. Any place is safe."""
     start = site.builder.bitcast(site.address(memory, at), _BYTE_POINTER)
     for offset in range(0, LANES * BYTES[str(site.memory.dtype)], 64):
         line = site.builder.gep(start, [_INT32(offset)])
-        site.call("llvm.prefetch.p0", ir.VoidType(), line, _INT32(0), _INT32(3), _INT32(1))
+        site.call("llvm.prefetch.p0", ir.VoidType(), line, _INT32(0), _INT32(2), _INT32(1))
 
 
 @_primitive(lambda values: types.intp)

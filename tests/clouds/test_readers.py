@@ -1,0 +1,93 @@
+import struct
+
+import numpy as np
+import pytest
+
+import sparsebn as sb
+from tests.support import assert_same
+
+SAMPLES = {
+    "autzen_trim.laz": (110_000, 636546.404951, 849145.785739, 430.337524818),
+    "sample_c.las": (14_408, 674567.045584, 1206774.55741, 651.085638681),
+    "extrabytes.las": (1065, 637296.735183, 851249.538488, 434.097840376),
+    "aerial_pf8_extrabytes.laz": (37_805, 698094.206389, 6259935.11661, 99.113463034),
+    "kitti_000000.bin": (125_635, 0.0857585056971, 0.124093580468, -1.03260765693),
+    "nuscenes_lidar_top.pcd.bin": (34_688, 0.983292818082, -0.982176233375, -0.503400829164),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_real_files(clouds, name):
+    count, *means = SAMPLES[name]
+    cloud = sb.read_points(clouds / name)
+    assert (len(cloud), cloud.xyz.dtype) == (count, np.float64)
+    np.testing.assert_allclose(cloud.xyz.mean(axis=0), means, rtol=1e-11)
+    assert cloud.voxelize().channel_names[:3] == ("x", "y", "z")
+
+
+def test_las_fields_keep_their_names_and_types(clouds):
+    cloud = sb.read_points(clouds / "extrabytes.las")
+    assert {"intensity", "Intensity", "Colors_2", "classification"} <= cloud.fields.keys()
+    assert (cloud.fields["gps_time"].dtype, cloud.fields["red"].dtype) == (np.float64, np.uint16)
+    assert not {"classification", "return_number", "point_source_id"} & set(cloud.measurements())
+
+
+def write_las(path, rows=500):
+    las = pytest.importorskip("laspy").create(point_format=3)
+    las.x, las.y, las.z = np.random.default_rng(0).uniform(0, 100, (3, rows))
+    with path.open("wb") as file:
+        las.write(file, do_compress=path.suffix.lower() == ".laz")
+    return las
+
+
+@pytest.mark.parametrize("name", ["SCAN.LAS", "scan.laz"])
+@pytest.mark.parametrize("rows", [0, 500])
+def test_las_round_trip(tmp_path, name, rows):
+    las = write_las(tmp_path / name, rows)
+    assert_same(sb.read_points(tmp_path / name).xyz, las.xyz)
+
+
+@pytest.mark.parametrize("name", ["scan.las", "scan.laz"])
+@pytest.mark.parametrize("damage", ["empty", "half header", "half", "last row", "huge count"])
+def test_damaged_las_is_refused(tmp_path, name, damage):
+    write_las(path := tmp_path / name)
+    whole = path.read_bytes()
+    path.write_bytes(
+        {
+            "empty": b"",
+            "half header": whole[:120],
+            "half": whole[: len(whole) // 2],
+            "last row": whole[:-34],
+            "huge count": whole[:107] + struct.pack("<I", 4 * 10**9) + whole[111:],
+        }[damage]
+    )
+    with pytest.raises(ValueError, match=f"cannot read .*{name}: it is truncated"):
+        sb.read_points(path)
+
+
+@pytest.mark.parametrize("sample", ["kitti_000000.bin", "nuscenes_lidar_top.pcd.bin"])
+def test_a_bare_bin_is_recognized_by_its_contents(clouds, tmp_path, sample):
+    (path := tmp_path / "scan.bin").write_bytes((clouds / sample).read_bytes())
+    assert len(sb.read_points(path)) == SAMPLES[sample][0]
+    path.write_bytes(path.read_bytes()[:-4])
+    with pytest.raises(ValueError, match="truncated"):
+        sb.read_points(path)
+
+
+@pytest.mark.parametrize("columns", [3, 6])
+@pytest.mark.parametrize("span", [(-50, 50), (0, 1), (0, 90)])
+def test_an_unclear_bin_asks_for_its_columns(tmp_path, columns, span):
+    rows = np.random.default_rng(0).uniform(*span, (600, columns)).astype("<f4")
+    rows.tofile(path := tmp_path / "scan.bin")
+    with pytest.raises(ValueError, match="columns=N"):
+        sb.read_points(path)
+    assert_same(sb.read_points(path, columns=columns).xyz, rows[:, :3])
+
+
+def test_missing_values_are_counted_or_announced():
+    cloud = sb.PointCloud({"x": [0, np.nan, 2], "y": [0] * 3, "z": [0] * 3, "t": [1, 2, np.nan]})
+    assert (len(cloud), cloud.dropped) == (2, 1)
+    with pytest.warns(RuntimeWarning, match="'t' is left out of the features: 1 values"):
+        assert cloud.voxelize().channel_names == ("x", "y", "z")
+    with pytest.raises(ValueError, match=r"NaN or infinity in channel 0 \('t'\)"):
+        cloud.voxelize(features="t")

@@ -1,0 +1,123 @@
+"""Explicit vectors can run past an array's end, so these aim at the edges of every loop."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import sparsebn as sb
+from sparsebn.backends.cpu import backend
+from tests.support import assert_same, check_exact, draw, draw_parameters, run_python
+
+
+def near(*edges):
+    return st.sampled_from(sorted({max(1, edge + step) for edge in edges for step in (-1, 0, 1)}))
+
+
+@st.composite
+def shapes(draw):
+    channels = draw(near(2, 5, 16, 32, 64, 65, 1024))
+    inner = draw(st.just(1) | near(2, 16, 32, 128, 256))
+    period = channels * inner
+    rows = draw(near(2, 8, 16, 32, 256, 65_536 // period, 131_072 // period))
+    return max(1, min(rows, 140_000 // period)), channels, inner
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(
+    shapes(),
+    st.sampled_from(["float16", "float32", "float64"]),
+    st.sampled_from([0, 30, 1e4]),
+    st.booleans(),
+    st.sampled_from([None, "relu"]),
+)
+def test_shapes_around_vectors_strips_and_chunks(shape, dtype, offset, is_test, activation):
+    x = (offset + draw(shape, axis=1)).astype(dtype)
+    mean, variance, scale, bias = draw_parameters(shape[1])
+    options = {"data_layout": "NCL", "activation": activation}
+    y_grad = draw(shape, 2).astype(dtype)
+    check_exact(x, mean + offset, variance, scale, bias, is_test, y_grad=y_grad, **options)
+
+
+def fenced(array, at_end):
+    """A copy that touches an unreadable page, so that one stray byte is a crash."""
+    page = mmap.PAGESIZE
+    size = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for offset in (0, page + size):
+        address = ctypes.c_void_p(memory.ctypes.data + offset)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    copy = np.ndarray(array.shape, array.dtype, memory, page + at_end * (size - array.nbytes))
+    copy[...] = array
+    return copy
+
+
+def run_between_guard_pages(dtypes):
+    shapes = [
+        (1, 1, 1),
+        (7, 3, 1),
+        (33, 17, 1),
+        (3, 1031, 1),
+        (2, 3, 5),
+        (3, 2, 17),
+        (21_847, 3, 1),
+    ]
+    for dtype in dtypes:
+        for shape in shapes:
+            for at_end in (False, True):
+                x, y_grad, residual, out = (
+                    fenced(draw(shape, seed).astype(dtype), at_end) for seed in range(4)
+                )
+                options = {"data_layout": "NCL", "activation": "relu", "residual": residual}
+                result = check_exact(x, y_grad=y_grad, out=out, **options)
+                sb.core.backward(x, y_grad, result.reserve_space, out, out=residual)
+
+
+def test_guard_pages():
+    run_between_guard_pages(["float16", "float32", "float64"])
+
+
+def test_a_cpu_without_f16c_or_avx_under_bounds_checks(tmp_path):
+    run_python(
+        """
+        from tests.cpu import test_boundaries
+        test_boundaries.run_between_guard_pages(["float16"])
+        test_boundaries.test_16_bit_conversions_round_as_numpy_does("float16")
+        """,
+        NUMBA_CPU_NAME="generic",
+        NUMBA_BOUNDSCHECK="1",
+        NUMBA_CACHE_DIR=str(tmp_path),
+    )
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_16_bit_conversions_round_as_numpy_does(name):
+    dtype = pytest.importorskip("ml_dtypes").bfloat16 if name == "bfloat16" else np.float16
+
+    def convert(x, dtype):
+        out = np.empty((x.size, 1), dtype)
+        return sb.batch_norm(x[:, None], [0], [1], is_test=True, epsilon=0, out=out).y[:, 0]
+
+    with np.errstate(all="ignore"):
+        every = np.arange(2**16, dtype=np.uint16).view(dtype)
+        wide = every.astype(np.float32)
+        assert_same(convert(every, dtype).astype(np.float32), wide)
+        ties = wide[:-1] + (wide[1:] - wide[:-1]) / 2
+        ties = np.append(ties, np.float32([65520, 1e5, -3e38, np.inf, 1e-30]))
+        x = np.concatenate([ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+        assert_same(convert(x, dtype).astype(np.float32), x.astype(dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize("shape", [(3001, 48), (701, 250), (9001, 16), (7, 5, 4096), (7, 5, 4099)])
+@pytest.mark.parametrize("misalignment", [0, 4])
+def test_the_store_patterns_for_large_outputs_give_the_same_bits(monkeypatch, shape, misalignment):
+    x, y_grad = (draw(shape, seed).astype(np.float32) for seed in range(2))
+    expected = sb.batch_norm(x, data_layout="NCL")
+    expected_grad = sb.batch_norm_grad(x, y_grad, expected).x_grad
+    monkeypatch.setattr(backend, "_CACHE_BYTES", 0)
+    out = np.ndarray(shape, x.dtype, mmap.mmap(-1, x.nbytes + 4), misalignment)
+    assert_same(sb.batch_norm(x, data_layout="NCL", out=out).y, expected.y)
+    assert_same(sb.batch_norm_grad(x, y_grad, expected).x_grad, expected_grad)

@@ -1,0 +1,127 @@
+"""Threads, forks and installs, each in a process of its own because failing means dying."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, run_python
+
+PRELUDE = """
+import os, numpy as np, sparsebn as sb
+x = np.random.default_rng(0).normal(5, 2, (300_000, 7)).astype(np.float32)
+def step():
+    result = sb.batch_norm(x)
+    return result.y.tobytes() + sb.batch_norm_grad(x, x[::-1], result).x_grad.tobytes()
+def thread_count():
+    return len(os.listdir("/proc/self/task"))
+"""
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@pytest.fixture(params=["omp", "tbb", "workqueue"])
+def layer(request):
+    libraries = Path(sys.prefix) / "lib"  # Where pip puts TBB, which the loader does not search.
+    if request.param == "tbb" and not list(libraries.glob("libtbb.so*")):
+        pytest.skip("needs the tbb package")
+    search_path = os.pathsep.join([str(libraries), os.environ.get("LD_LIBRARY_PATH", "")])
+    return {
+        "NUMBA_THREADING_LAYER": request.param,
+        "NUMBA_NUM_THREADS": "3",
+        "LD_LIBRARY_PATH": search_path,
+    }
+
+
+@linux_only
+def test_thread_counts_python_threads_and_forks_give_the_same_bits(layer):
+    code = """
+import numba
+from concurrent.futures import ThreadPoolExecutor
+expected = step()
+for threads in (1, 2, 3):
+    numba.set_num_threads(threads)
+    assert step() == expected
+with ThreadPoolExecutor(8) as pool:
+    assert all(pool.map(lambda _: step() == expected, range(24)))
+if (child := os.fork()) == 0:
+    os._exit(step() != expected)
+assert os.waitpid(child, 0)[1] == 0
+assert step() == expected
+print(numba.threading_layer())
+"""
+    assert run_python(PRELUDE + code, **layer) == layer["NUMBA_THREADING_LAYER"]
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("setup", "environment", "started"),
+    [
+        ("", {"NUMBA_NUM_THREADS": "3"}, 2),
+        ("", {"NUMBA_NUM_THREADS": "1"}, 0),
+        ("", {"OMP_NUM_THREADS": "1"}, 0),
+        ("import numba; numba.set_num_threads(2)", {"NUMBA_NUM_THREADS": "4"}, 1),
+    ],
+)
+def test_thread_limits(setup, environment, started):
+    code = f"sb.batch_norm(x[:9])\n{setup}\nn = thread_count(); step(); print(thread_count() - n)"
+    assert run_python(PRELUDE + code, NUMBA_THREADING_LAYER="omp", **environment) == str(started)
+
+
+@linux_only
+def test_pytorchs_thread_limit_is_left_alone_and_followed_for_tensors():
+    pytest.importorskip("torch")
+    code = """
+import torch
+torch.set_num_threads(1)
+sb.batch_norm(x[:9])
+before = thread_count()
+sb.batch_norm(torch.from_numpy(x))
+assert thread_count() == before
+step()
+print(torch.get_num_threads())
+"""
+    assert run_python(PRELUDE + code) == "1"
+
+
+@pytest.mark.parametrize("imported", ["before", "after"])
+def test_forked_dataloader_workers(imported):
+    pytest.importorskip("torch")
+    code = f"""
+        import numpy as np, torch
+        {"import sparsebn" if imported == "before" else ""}
+        torch.ones(1 << 22).exp().sum()  # Starts OpenMP in the parent.
+        def collate(_):
+            import sparsebn
+            return float(sparsebn.batch_norm(np.arange(1e6, dtype="f4").reshape(-1, 4)).y.std())
+        loader = torch.utils.data.DataLoader(
+            range(4), num_workers=2, collate_fn=collate, multiprocessing_context="fork", timeout=100
+        )
+        print([round(deviation, 3) for deviation in loader])
+    """
+    assert run_python(code) == "[1.0, 1.0, 1.0, 1.0]"
+
+
+def test_an_install_with_nowhere_to_write(tmp_path):
+    # A file where each cache folder would go stops root too, which permissions would not.
+    package = tmp_path / "sparsebn"
+    shutil.copytree(ROOT / "sparsebn", package, ignore=shutil.ignore_patterns("__pycache__"))
+    for marker in package.rglob("__init__.py"):
+        marker.with_name("__pycache__").touch()
+    (home := tmp_path / "home").touch()
+    code = """
+        import sparsebn as sb
+        print(sb.__file__, sb.batch_norm([[3.0]], [1], [4], is_test=True, epsilon=0).y)
+    """
+    environment = {"HOME": str(home), "XDG_CACHE_HOME": str(home), "NUMBA_CACHE_DIR": ""}
+    assert run_python(code, cwd=tmp_path, **environment) == f"{package / '__init__.py'} [[1.]]"
+
+
+def test_importing_loads_no_optional_package():
+    code = """
+        import sys, sparsebn, sparsebn.testing
+        optional = "torch triton paddle laspy ml_dtypes dask matplotlib pandas".split()
+        print([name for name in optional if name in sys.modules])
+    """
+    assert run_python(code) == "[]"
