@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from benchmarks.peers import PEERS, threads
 
-SUITES = ["points"]
+SUITES = ["points", "images"]
 
 
 def main() -> None:

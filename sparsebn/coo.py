@@ -195,6 +195,11 @@ class SparseCOO:
         return f"SparseCOO(shape={self._shape}, nnz={self.nnz}, dtype={dtype}{details})"
 
 
+def values_in(x: Any) -> Any:
+    """A sparse tensor's values, or an array as it is."""
+    return x.values if isinstance(x, SparseCOO) else x
+
+
 def same_indices(first: Array, second: Array) -> bool:
     if first is second:
         return True

@@ -58,7 +58,7 @@ def forward(
 ) -> tuple[Array, Array, Reserve]:
     """Normalize by the batch's statistics, or by `mean` and `variance` if there is no update.
 
-    Gives (y, report, reserve). The report is still in the backend's own kind of array.
+    Gives (y, report, reserve).
     """
     batch = Batch(x, axis)
     backend = batch.backend
@@ -99,7 +99,7 @@ def forward(
         None if addend is None else addend.dtype,
         overwrites_x,
     )
-    return batch.deliver(y, target, out), report, reserve
+    return batch.deliver(y, target, out), backend.release(report), reserve
 
 
 def restore(

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from sparsebn import core
 from sparsebn.arguments import channel_axis, checked_momentum, is_relu
-from sparsebn.backends import backend_for
 from sparsebn.backends.interface import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT, Update
 from sparsebn.coo import SparseCOO
 from sparsebn.core import Gradients, Reserve
@@ -68,7 +67,6 @@ def batch_norm(
     y, report, reserve = core.forward(
         x, axis, mean, variance, scale, bias, epsilon, update, relu, residual, out
     )
-    report = backend_for(x).release(report)
     return BatchNormResult(
         y, report[MEAN_OUT], report[VARIANCE_OUT], report[USED_MEAN], report[USED_INVSTD], reserve
     )

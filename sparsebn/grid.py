@@ -21,10 +21,10 @@ class VoxelGrid:
         corner = np.asarray(origin, np.float64)
         size = np.asarray(voxel_size, np.float64)
         if corner.ndim != 1 or not np.isfinite(corner).all():
-            raise ValueError(f"origin is {origin}, but must be one finite number for each axis")
+            raise ValueError(f"origin is {origin!r}, but must be one finite number for each axis")
         if size.shape not in ((), corner.shape) or not (np.isfinite(size) & (size > 0)).all():
             raise ValueError(
-                f"voxel_size is {voxel_size}, but must be one positive number or {len(corner)}"
+                f"voxel_size is {voxel_size!r}, but must be one positive number or {len(corner)}"
             )
         object.__setattr__(self, "voxel_size", tuple(np.broadcast_to(size, corner.shape).tolist()))
         object.__setattr__(self, "origin", tuple(corner.tolist()))

@@ -12,7 +12,7 @@ from sparsebn.arguments import channel_axis, checked_epsilon, checked_momentum, 
 from sparsebn.backends import is_tensor
 from sparsebn.backends.interface import Update
 from sparsebn.casting import cast_values
-from sparsebn.coo import SparseCOO
+from sparsebn.coo import SparseCOO, values_in
 from sparsebn.dtypes import FLOAT32, FLOAT64, is_real
 from sparsebn.functional import on_sites
 from sparsebn.messages import list_channels
@@ -85,7 +85,7 @@ class BatchNorm:
         momentum = checked_momentum(self.momentum)
         sparse = isinstance(x, SparseCOO)
         y, _, reserve = core.forward(
-            x.values if sparse else x,
+            values_in(x),
             channel_axis(self.data_format, "data_format"),
             self.running_mean,
             self.running_var,
@@ -107,7 +107,7 @@ class BatchNorm:
         x, y, reserve = self._last_call
         sparse = isinstance(x, SparseCOO)
         gradients = core.backward(
-            x.values if sparse else x,
+            values_in(x),
             x.values_of(y_grad, "y_grad") if sparse else y_grad,
             reserve,
             y,
@@ -120,7 +120,7 @@ class BatchNorm:
         self.residual_grad = gradients.residual_grad
         return gradients.x_grad
 
-    def fit(self, clouds: Iterable[Any]) -> Self:
+    def fit(self, clouds: Iterable[Any] | SparseCOO) -> Self:
         """Set the running statistics to those of all the clouds' rows, and switch to eval mode.
 
         `clouds` may be a generator, or a single SparseCOO or array.

@@ -16,7 +16,7 @@ from sparsebn.backends.interface import (
     Parameters,
 )
 from sparsebn.batch import Batch
-from sparsebn.coo import SparseCOO
+from sparsebn.coo import values_in
 from sparsebn.dtypes import PRECISIONS
 
 
@@ -37,7 +37,10 @@ class Moments:
     @classmethod
     def of(cls, x: Any, data_layout: str = "NHWC") -> Self:
         """The moments of a SparseCOO's values, or of an array of rank 2 or more."""
-        batch = Batch(x.values if isinstance(x, SparseCOO) else x, channel_axis(data_layout))
+        return cls.of_batch(Batch(values_in(x), channel_axis(data_layout)))
+
+    @classmethod
+    def of_batch(cls, batch: Batch) -> Self:
         return cls._merged(batch.backend, batch.backend.moments(batch.x, batch.layout, True))
 
     @classmethod

@@ -2,11 +2,17 @@
 
 import doctest
 import importlib
+import re
 
 import pytest
 
 from tests.support import ROOT
 
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```py" in page.read_text()
+]
 MODULES = sorted(
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for path in (ROOT / "sparsebn").rglob("*.py")
@@ -20,3 +26,25 @@ def test_docstrings(name):
         pytest.importorskip("torch")
     outcome = doctest.testmod(importlib.import_module(name))
     assert outcome.attempted > outcome.failed == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_manual(page, tmp_path, monkeypatch):
+    blocks = re.findall(
+        r"^```(python|pycon)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL
+    )
+    code = "".join(block for _, block in blocks)
+    for package in ("torch", "paddle", "spconv", "dask", "matplotlib", "pandas"):
+        if re.search(rf"(import|from) (sparsebn\.)?{package}\b", code):
+            pytest.importorskip(package)
+
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "manual"}
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for language, block in blocks:
+        if language == "python":
+            exec(compile(block, page.name, "exec"), names)
+        else:
+            example = doctest.DocTestParser().get_doctest(block, names, page.name, None, 0)
+            assert runner.run(example, clear_globs=False).failed == 0
+            names = example.globs

@@ -138,7 +138,7 @@ def _fit_grid(
 ) -> tuple[VoxelGrid, NDArray[Any], tuple[int, ...]]:
     asked = VoxelGrid(voxel_size, (0, 0, 0) if origin is None else origin)
     if len(asked.origin) != 3:
-        raise ValueError(f"origin is {origin}, but must be three numbers")
+        raise ValueError(f"origin is {origin!r}, but must be three numbers")
     size, corner = np.array(asked.voxel_size), np.array(asked.origin)
     with np.errstate(over="ignore", invalid="ignore"):
         # Dividing first and subtracting whole cells after puts a point in the same voxel whichever
@@ -150,13 +150,13 @@ def _fit_grid(
     if origin is None:
         first, corner = lowest, lowest * size
     if not (abs(np.array([first, lowest, highest])) < 2**52).all():
-        raise ValueError(f"voxel_size {voxel_size} is finer than float64 at these coordinates")
+        raise ValueError(f"voxel_size {voxel_size!r} is finer than float64 at these coordinates")
     if occupied and (lowest < first).any():
-        raise ValueError(f"points reach down to {bounds[0].tolist()}, below the origin {origin}")
+        raise ValueError(f"points reach down to {bounds[0].tolist()}, below the origin {origin!r}")
     shape = tuple(int(cells) * occupied for cells in highest - first + 1)
     if prod(shape) >= 2**63:
         raise ValueError(
-            f"voxel_size {voxel_size} gives a grid of {shape} voxels, too many to index: "
+            f"voxel_size {voxel_size!r} gives a grid of {shape} voxels, too many to index: "
             "choose a larger size, or drop stray points"
         )
     return VoxelGrid(size, corner), np.array([phase, size, first]), shape

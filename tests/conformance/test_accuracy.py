@@ -141,7 +141,11 @@ def test_gradients_match_finite_differences(kind):
     for which, gradient in enumerate(gradients):
         direction = draw(inputs[which].shape, 6)
         ahead, behind = (
-            f64(forward(*(a + step * direction if n == which else a for n, a in enumerate(inputs))).y)
+            f64(
+                forward(
+                    *(a + step * direction if n == which else a for n, a in enumerate(inputs))
+                ).y
+            )
             for step in (1e-6, -1e-6)
         )
         slope = ((ahead - behind) * y_grad).sum() / 2e-6

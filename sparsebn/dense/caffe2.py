@@ -1,0 +1,40 @@
+"""Caffe2's `BatchMoments` and its gradient."""
+
+from math import prod
+from typing import Any
+
+from sparsebn import core
+from sparsebn.arguments import channel_axis
+from sparsebn.batch import Batch
+from sparsebn.casting import as_dtype
+from sparsebn.coo import SparseCOO, values_in
+from sparsebn.moments import Moments
+
+
+def batch_moments(x: Any, order: str = "NCHW") -> tuple[Any, Any]:
+    """Each channel's mean and **raw** second moment, `mean(x**2)`, of an array or a SparseCOO.
+
+    >>> batch_moments([[1.0], [3.0]])
+    (array([2.]), array([5.]))
+    """
+    batch = Batch(values_in(x), channel_axis(order, "order"))
+    moments = Moments.of_batch(batch)
+    mean, dtype = moments.mean, batch.precision.statistics
+    return as_dtype(mean, dtype), as_dtype(moments.variance + mean * mean, dtype)
+
+
+def batch_moments_gradient(dmu: Any, dvar: Any, x: Any, order: str = "NCHW") -> Any:
+    """`(dmu + 2 * x * dvar) / n`, in the container that `x` came in."""
+    values, axis = values_in(x), channel_axis(order, "order")
+    batch = Batch(values, axis)
+    rows = max(1, prod(batch.shape) // batch.channels)
+    if dmu is None or dvar is None:
+        raise TypeError("dmu and dvar must both be given: pass zeros for one that has no gradient")
+    bias, half_scale = (
+        as_dtype(batch.vector(vector, role), "float64") / rows
+        for vector, role in ((dmu, "dmu"), (dvar, "dvar"))
+    )
+    # With zero statistics and an epsilon of 1, batch norm is `scale * x + bias`.
+    zeros = abs(0 * bias)
+    gradient, _, _ = core.forward(values, axis, zeros, zeros, 2 * half_scale, bias, 1.0, None)
+    return x.with_values(gradient) if isinstance(x, SparseCOO) else gradient
