@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsebn.casting import numpy_dtype
+from sparsebn.dtypes import numpy_dtype
 from sparsebn.testing import reference_batch_norm
 
 POINT_SHAPES = [

@@ -25,6 +25,13 @@ class Trial(NamedTuple):
     error: Callable[[Any], float] = lambda result: 0.0
 
 
+class Timed(NamedTuple):
+    """What a trial returns if only a part of its run counts."""
+
+    seconds: float
+    result: Any
+
+
 class Score(NamedTuple):
     seconds: float
     error: float
@@ -124,6 +131,8 @@ def _time_round(run: Callable[[], Any]) -> float:
     deadline = time.perf_counter() + ROUND_SECONDS
     while len(times) < 2 or time.perf_counter() < deadline:
         start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
+        result = run()
+        own_time = result.seconds if isinstance(result, Timed) else None
+        del result  # Freeing it is part of the cost.
+        times.append(own_time or time.perf_counter() - start)
     return statistics.median(times)

@@ -4,6 +4,9 @@ from sparsebn.clouds.cloud import PointCloud
 from sparsebn.clouds.readers import read_points
 from sparsebn.clouds.simulate import simulate_scan
 from sparsebn.clouds.voxels import voxelize
+from sparsebn.conv.convolution import sparse_conv, sparse_conv_grad
+from sparsebn.conv.fold import fold_batch_norm
+from sparsebn.conv.kernel_map import KernelMap
 from sparsebn.coo import SparseCOO
 from sparsebn.core import Gradients
 from sparsebn.dtypes import statistics_dtype
@@ -26,6 +29,7 @@ __all__ = [
     "BatchNorm",
     "BatchNormResult",
     "Gradients",
+    "KernelMap",
     "Moments",
     "PointCloud",
     "SparseCOO",
@@ -34,11 +38,14 @@ __all__ = [
     "batch_norm_coo",
     "batch_norm_coo_grad",
     "batch_norm_grad",
+    "fold_batch_norm",
     "load",
     "load_layer",
     "read_points",
     "save",
     "simulate_scan",
+    "sparse_conv",
+    "sparse_conv_grad",
     "stack",
     "statistics_dtype",
     "voxelize",

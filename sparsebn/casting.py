@@ -5,21 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from sparsebn.backends import is_tensor
+from sparsebn.backends import backend_for, is_tensor
 from sparsebn.backends.interface import Array
-from sparsebn.dtypes import BFLOAT16_BITS, dtype_name, is_real
+from sparsebn.dtypes import BFLOAT16_BITS, dtype_name, is_real, numpy_dtype
 from sparsebn.extras import require
 from sparsebn.messages import list_channels
 
 
-def numpy_dtype(dtype: Any) -> np.dtype[Any]:
-    """A name, NumPy dtype or PyTorch dtype as a NumPy dtype."""
-    name = dtype_name(dtype)
-    return np.dtype(require("ml_dtypes", "bfloat16").bfloat16 if name == "bfloat16" else name)
-
-
-def with_numpy_dtype(array: Array) -> Array:
-    """An adopted array with a dtype that NumPy can compute in."""
+def as_numpy(array: Any, role: str = "x", purpose: str = "this") -> Array:
+    """Any array on the CPU as a NumPy array, for code that has no GPU backend."""
+    if is_tensor(array) and not array.is_cpu:
+        raise ValueError(f"{purpose} runs on the CPU, but {role} is on {array.device}")
+    if is_tensor(array) and array.requires_grad and require("torch", "torch").is_grad_enabled():
+        raise ValueError(f"{purpose} would cut {role} off from autograd: detach it first")
+    array = backend_for(array).adopt(array, role)
     return array.view(numpy_dtype("bfloat16")) if array.dtype == BFLOAT16_BITS else array
 
 

@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import sparsebn as sb
-from sparsebn.casting import numpy_dtype
 from sparsebn.clouds.voxels import default_voxel_size
-from sparsebn.dtypes import PRECISIONS, dtype_name
+from sparsebn.dtypes import PRECISIONS, dtype_name, numpy_dtype
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

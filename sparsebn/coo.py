@@ -9,8 +9,9 @@ import numpy as np
 
 from sparsebn.backends import backend_for, is_tensor
 from sparsebn.backends.interface import Array
-from sparsebn.casting import cast_values, with_numpy_dtype
+from sparsebn.casting import as_numpy, cast_values
 from sparsebn.dtypes import dtype_name, is_numeric
+from sparsebn.extras import require
 from sparsebn.grid import VoxelGrid
 
 MAX_DENSE_BYTES = 4 << 30
@@ -85,11 +86,11 @@ class SparseCOO:
     def channel_names(self) -> tuple[str, ...] | None:
         return self._names
 
-    def with_values(self, values: Any) -> Self:
+    def with_values(self, values: Any, *, keep_names: bool = True) -> Self:
         """New values on the same sites, in O(1). Names are kept if the channel count is."""
         other = object.__new__(type(self))
         other._values = values = _checked_values(values)
-        other._shape, other._names = self._shape, self._names
+        other._shape, other._names = self._shape, self._names if keep_names else None
         if values.shape != self._values.shape:
             if len(values) != self.nnz:
                 raise ValueError(f"values has {len(values)} rows, but there are {self.nnz} sites")
@@ -143,10 +144,10 @@ class SparseCOO:
 
     def on_host(self, purpose: str) -> tuple[Array, Array]:
         """(indices, values) as NumPy arrays, for code that runs on the CPU only."""
-        for array in (self._indices, self._values):
-            if is_tensor(array) and not array.is_cpu:
-                raise ValueError(f"{purpose} runs on the CPU, but x is on {array.device}")
-        return _as_numpy(self._indices), _as_numpy(self._values)
+        return self.host_indices(purpose), as_numpy(self._values, "x", purpose)
+
+    def host_indices(self, purpose: str) -> Array:
+        return as_numpy(self._indices, "x", purpose)
 
     @classmethod
     def from_coords(
@@ -183,6 +184,46 @@ class SparseCOO:
 
         return scipy.pack(*self.on_host("to_scipy"), self._shape)
 
+    @classmethod
+    def from_torch(cls, tensor: Any) -> Self:
+        """From a PyTorch sparse COO tensor with one dense axis, keeping its row order.
+
+        The arrays are NumPy views, unless they are on a GPU, bfloat16 or need a gradient.
+        """
+        from sparsebn.interop import torch
+
+        return cls(*torch.unpack(tensor))
+
+    def to_torch(self) -> Any:
+        require("torch", "torch")
+        from sparsebn.interop import torch
+
+        return torch.pack(self._indices, self._values, self._shape)
+
+    @classmethod
+    def from_spconv(cls, tensor: Any) -> Self:
+        """As `from_torch`. spconv's rulebooks ride along in `indices_dict`."""
+        from sparsebn.interop import spconv
+
+        return cls(*spconv.unpack(tensor), indices_dict=tensor.indice_dict)
+
+    def to_spconv(self) -> Any:
+        from sparsebn.interop import spconv
+
+        return spconv.pack(self._indices, self._values, self._shape, self._indices_dict)
+
+    @classmethod
+    def from_paddle(cls, tensor: Any) -> Self:
+        """A copy of a Paddle sparse COO tensor with one dense axis, keeping its row order."""
+        from sparsebn.interop import paddle
+
+        return cls(*paddle.unpack(tensor))
+
+    def to_paddle(self) -> Any:
+        from sparsebn.interop import paddle
+
+        return paddle.pack(*self.on_host("to_paddle"), self._shape)
+
     def __repr__(self) -> str:
         extras = {
             "channel_names": self._names,
@@ -206,10 +247,6 @@ def same_indices(first: Array, second: Array) -> bool:
     if is_tensor(first) != is_tensor(second):
         first, second = (a.numpy(force=True) if is_tensor(a) else a for a in (first, second))
     return first.shape == second.shape and bool((first == second).all())
-
-
-def _as_numpy(array: Array) -> Array:
-    return with_numpy_dtype(backend_for(array).adopt(array, "x"))
 
 
 def _checked_values(values: Any) -> Array:

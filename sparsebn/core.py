@@ -4,12 +4,12 @@ Each checks everything before anything is written, then runs the passes of the v
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from sparsebn.arguments import checked_epsilon
-from sparsebn.backends.interface import Array, Gate, Parameters, Update
+from sparsebn.backends.interface import MOMENT_ROWS, Array, Backend, Gate, Parameters, Update
 from sparsebn.batch import Batch
-from sparsebn.dtypes import Precision, precision_of
+from sparsebn.dtypes import PRECISIONS, Precision, precision_of
 
 # Deviations whose squares underflow in float32 count for nothing beside a larger epsilon.
 _MIN_FLOAT32_EPSILON = 1e-25
@@ -26,7 +26,7 @@ class Reserve:
     batch_statistics: bool
     relu_precision: Precision | None = None
     """The output's precision, if a ReLU was fused."""
-    residual_dtype: Any = None
+    residual_precision: Precision | None = None
     overwrote_x: bool = False
 
     def __repr__(self) -> str:
@@ -43,6 +43,23 @@ class Gradients(NamedTuple):
     """None if the forward had no residual."""
 
 
+class Peers(Protocol):
+    """The other holders of the batch's rows."""
+
+    def gather(self, moments: Any) -> Any:
+        """Everyone's moments, stacked."""
+
+    def add(self, sums: Any) -> Any:
+        """The total of everyone's gradient sums."""
+
+
+def merge(backend: Backend, parts: Array) -> Array:
+    """Stacked partial moments as those of one part, in the caller's kind of array."""
+    channels = parts.shape[1]
+    table, _ = backend.finalize(channels, parts, Parameters(), 0.0, None, PRECISIONS["float64"])
+    return backend.release(table[:MOMENT_ROWS])
+
+
 def forward(
     x: Any,
     axis: int,
@@ -55,6 +72,7 @@ def forward(
     relu: bool = False,
     residual: Any = None,
     out: Any = None,
+    peers: Peers | None = None,
 ) -> tuple[Array, Array, Reserve]:
     """Normalize by the batch's statistics, or by `mean` and `variance` if there is no update.
 
@@ -84,6 +102,8 @@ def forward(
     if update is not None:
         exact = epsilon < _MIN_FLOAT32_EPSILON or y.itemsize == 8
         parts = backend.moments(batch.x, batch.layout, exact)
+        if peers is not None:
+            parts = backend.adopt(peers.gather(merge(backend, parts)), "the peers' moments")
     table, report = backend.finalize(
         batch.channels, parts, parameters, epsilon, update, batch.precision
     )
@@ -96,7 +116,7 @@ def forward(
         batch.precision,
         update is not None,
         precision_of(y.dtype) if relu else None,
-        None if addend is None else addend.dtype,
+        None if addend is None else precision_of(addend.dtype),
         overwrites_x,
     )
     return batch.deliver(y, target, out), backend.release(report), reserve
@@ -132,6 +152,7 @@ def backward(
     out: Any = None,
     for_input: bool = True,
     for_parameters: bool = True,
+    peers: Peers | None = None,
 ) -> Gradients:
     """The gradients of the forward that left `reserve`. A ReLU with a residual reads `y`."""
     if reserve.overwrote_x:
@@ -145,7 +166,7 @@ def backward(
         )
     table = backend.adopt(reserve.table, "the forward's result")
     gradient = batch.operand(y_grad, "y_grad")
-    has_residual = reserve.residual_dtype is not None
+    has_residual = reserve.residual_precision is not None
     gate = None
     if reserve.relu_precision is not None:
         gate = Gate(batch.operand(y, "y") if has_residual else None, reserve.relu_precision)
@@ -154,15 +175,18 @@ def backward(
         target, _ = batch.target(out, "the input's gradient", y_grad=y_grad)
 
     sums = scale_grad = bias_grad = x_grad = residual_grad = None
-    if for_parameters or (for_input and reserve.batch_statistics):
-        sums, grads = backend.gradient_sums(
-            batch.x, batch.layout, table, gradient, gate, reserve.batch_statistics
-        )
+    if for_parameters or reserve.batch_statistics:
+        recentre = reserve.batch_statistics and peers is None
+        sums, grads = backend.gradient_sums(batch.x, batch.layout, table, gradient, gate, recentre)
+        if peers is not None:
+            sums = backend.adopt(peers.add(backend.release(sums)), "the peers' sums")
         scale_grad, bias_grad = backend.release(grads[0]), backend.release(grads[1])
     if for_input:
         x_grad = batch.buffer_for(target)
-        if has_residual:
-            residual_grad = backend.empty_like(batch.x, reserve.residual_dtype)
+        if reserve.residual_precision is not None:
+            residual_grad = backend.empty_like(
+                batch.x, backend.dtype_for(reserve.residual_precision)
+            )
         sums = sums if reserve.batch_statistics else None
         backend.input_gradient(
             batch.x, batch.layout, table, gradient, gate, sums, x_grad, residual_grad

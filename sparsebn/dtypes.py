@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from sparsebn.extras import require
+
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 
@@ -45,6 +47,13 @@ def dtype_name(dtype: Any) -> str:
     if (isinstance(dtype, str) and dtype == "bfloat16") or np.dtype(dtype) == BFLOAT16_BITS:
         return "bfloat16"
     return str(np.dtype(dtype).name)
+
+
+@cache
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    """A name, NumPy dtype or PyTorch dtype as a NumPy dtype."""
+    name = dtype_name(dtype)
+    return np.dtype(require("ml_dtypes", "bfloat16").bfloat16 if name == "bfloat16" else name)
 
 
 @cache

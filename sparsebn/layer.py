@@ -72,6 +72,11 @@ class BatchNorm:
     def affine(self) -> bool:
         return self.weight is not None
 
+    @property
+    def frozen(self) -> bool:
+        """Whether a call now would use the running statistics."""
+        return not self.training if self.use_global_stats is None else bool(self.use_global_stats)
+
     def train(self, mode: bool = True) -> Self:
         self.training = mode
         return self
@@ -81,7 +86,6 @@ class BatchNorm:
 
     def __call__(self, x: Any, residual: Any = None, *, out: Any = None) -> Any:
         """`activation(norm(x) + residual)`, in the container that `x` came in."""
-        frozen = not self.training if self.use_global_stats is None else self.use_global_stats
         momentum = checked_momentum(self.momentum)
         sparse = isinstance(x, SparseCOO)
         y, _, reserve = core.forward(
@@ -92,7 +96,7 @@ class BatchNorm:
             self.weight,
             self.bias,
             self.epsilon,
-            None if frozen else Update(momentum, 1 - momentum, self.unbiased, True),
+            None if self.frozen else Update(momentum, 1 - momentum, self.unbiased, True),
             is_relu(self.activation),
             x.values_of(residual, "residual") if sparse else residual,
             x.values_of(out, "out") if sparse else out,

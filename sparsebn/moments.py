@@ -7,17 +7,14 @@ from sparsebn.arguments import channel_axis
 from sparsebn.backends import backend_for
 from sparsebn.backends.interface import (
     COUNT,
-    MOMENT_ROWS,
     OFFSET,
     PIVOT,
     VARIANCE,
     Array,
-    Backend,
-    Parameters,
 )
 from sparsebn.batch import Batch
 from sparsebn.coo import values_in
-from sparsebn.dtypes import PRECISIONS
+from sparsebn.core import merge
 
 
 class Moments:
@@ -41,7 +38,7 @@ class Moments:
 
     @classmethod
     def of_batch(cls, batch: Batch) -> Self:
-        return cls._merged(batch.backend, batch.backend.moments(batch.x, batch.layout, True))
+        return cls(merge(batch.backend, batch.backend.moments(batch.x, batch.layout, True)))
 
     @classmethod
     def over(cls, clouds: Iterable[Any], data_layout: str = "NHWC") -> Self:
@@ -77,7 +74,7 @@ class Moments:
             raise ValueError(f"cannot merge the moments of {ours} channels with those of {theirs}")
         backend = backend_for(self._rows)
         parts = [backend.adopt(part._rows, "the other moments") for part in (self, other)]
-        return self._merged(backend, backend.stack_rows(parts))
+        return type(self)(merge(backend, backend.stack_rows(parts)))
 
     def __radd__(self, other: int) -> Self:
         """Lets `sum` start from 0."""
@@ -85,9 +82,3 @@ class Moments:
 
     def __repr__(self) -> str:
         return f"Moments(count={self.count}, mean={self.mean}, variance={self.variance})"
-
-    @classmethod
-    def _merged(cls, backend: Backend, parts: Array) -> Self:
-        channels = parts.shape[1]
-        table, _ = backend.finalize(channels, parts, Parameters(), 0.0, None, PRECISIONS["float64"])
-        return cls(backend.release(table[:MOMENT_ROWS]))

@@ -14,9 +14,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from sparsebn.casting import numpy_dtype
 from sparsebn.coo import SparseCOO
-from sparsebn.dtypes import dtype_name
+from sparsebn.dtypes import dtype_name, numpy_dtype
 from sparsebn.grid import VoxelGrid
 from sparsebn.layer import BatchNorm
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import sparsebn as sb
-from sparsebn.casting import numpy_dtype
+from sparsebn.dtypes import numpy_dtype
 from sparsebn.testing import reference_batch_norm
 
 ROOT = Path(__file__).parents[1]

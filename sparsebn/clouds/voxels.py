@@ -11,13 +11,13 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sparsebn.backends import backend_for
 from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix, Table
-from sparsebn.casting import with_numpy_dtype
+from sparsebn.casting import as_numpy
 from sparsebn.coo import SparseCOO
 from sparsebn.dtypes import FLOAT32, FLOAT64, PRECISIONS, dtype_name, is_real
 from sparsebn.grid import VoxelGrid
 from sparsebn.messages import list_channels
+from sparsebn.sorting import first_of_each, sort_keys
 
 _VOXELS_ACROSS = 1000
 
@@ -86,9 +86,11 @@ def voxelize(
     if voxel_size is None:
         voxel_size = default_voxel_size(float(np.ptp(bounds, axis=0).max()))
     grid, lattice, shape = _fit_grid(bounds, voxel_size, origin, occupied=len(points) > 0)
-    keys, order = _sorted_keys(points, lattice, shape)
+    keys = np.empty(len(points), np.int64)
+    _number_cells[points.dtype](points, lattice, shape[1], shape[2], keys)
+    keys, order = sort_keys(keys, prod(shape))
 
-    voxels = np.count_nonzero(keys[1:] != keys[:-1]) + (len(keys) > 0)
+    voxels = np.count_nonzero(first_of_each(keys))
     indices = np.zeros((4, voxels), np.int32 if max(shape) < 2**31 else np.int64)
     means = np.empty((voxels, matrix.shape[1]), matrix.dtype)
     inverse = np.empty(len(points) if return_inverse else 0, np.int64)
@@ -125,9 +127,7 @@ def feature_dtype(features: NDArray[Any]) -> np.dtype[Any]:
 
 
 def _on_host(array: Any, role: str) -> NDArray[Any]:
-    if getattr(getattr(array, "device", None), "type", "cpu") != "cpu":
-        raise ValueError(f"voxelize runs on the CPU, but {role} is on {array.device}")
-    adopted: NDArray[Any] = with_numpy_dtype(backend_for(array).adopt(array, role))
+    adopted: NDArray[Any] = as_numpy(array, role, "voxelize")
     if not (is_real(adopted.dtype) or adopted.dtype == bool):
         raise TypeError(f"{role} must hold real numbers, not {adopted.dtype}")
     return adopted
@@ -160,25 +160,6 @@ def _fit_grid(
             "choose a larger size, or drop stray points"
         )
     return VoxelGrid(size, corner), np.array([phase, size, first]), shape
-
-
-def _sorted_keys(
-    points: NDArray[Any], lattice: NDArray[Any], shape: tuple[int, ...]
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The points' keys in order, and which point each belongs to."""
-    keys = np.empty(len(points), np.int64)
-    _number_cells[points.dtype](points, lattice, shape[1], shape[2], keys)
-    bits = len(points).bit_length()
-    if prod(shape) << bits >= 2**63:
-        order = np.argsort(keys, kind="stable")
-        return keys[order], order
-    # With the point's number in its low bits, a key sorts several times faster than by argsort.
-    keys <<= bits
-    keys |= np.arange(len(points))
-    keys.sort()
-    order = keys & ((1 << bits) - 1)
-    keys >>= bits
-    return keys, order
 
 
 @Kernel

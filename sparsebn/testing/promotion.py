@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn.casting import numpy_dtype
-from sparsebn.dtypes import PRECISIONS, dtype_name, precision_of
+from sparsebn.dtypes import PRECISIONS, dtype_name, numpy_dtype, precision_of
 from sparsebn.testing.reference import reference_batch_norm
 from sparsebn.testing.registrations import Registration, registration
 

@@ -63,6 +63,7 @@ def run_between_guard_pages(dtypes):
         (3, 1031, 1),
         (2, 3, 5),
         (3, 2, 17),
+        (35, 2, 17),
         (21_847, 3, 1),
     ]
     for dtype in dtypes:

@@ -9,6 +9,7 @@ from sparsebn.backends.cpu.compiler import Kernel
 from sparsebn.backends.cpu.memory import allocate
 from sparsebn.backends.cpu.vectors import Values, address
 from sparsebn.backends.interface import Array, Order, Overlap, order_by_strides
+from sparsebn.dtypes import Precision, numpy_dtype
 
 _CACHE_LINE = 64
 _PAGE = 4096
@@ -68,6 +69,9 @@ class NumpyArrays:
         # An output just ahead of it within the page stalls each load behind the last store.
         buffer = allocate(size + _PAGE)
         return np.ndarray(array.shape, dtype, buffer, _placement[_ANY, _ANY](array, buffer))
+
+    def dtype_for(self, precision: Precision) -> Any:
+        return numpy_dtype(precision.name)
 
     def stack_rows(self, tables: Sequence[Array]) -> Array:
         return np.concatenate(tables)

@@ -50,7 +50,7 @@ class CpuBackend(NumpyArrays):
         return sys.maxsize
 
     def moments(self, x: Array, layout: Layout, exact: bool) -> Array:
-        walk = plan(layout)
+        walk = plan(layout, True)
         moments = np.zeros((MOMENT_ROWS, walk.channels))
         if walk.size:
             crew, partial = self._crew(walk), (walk.chunks * MOMENT_SUMS, walk.slots)
@@ -104,7 +104,7 @@ class CpuBackend(NumpyArrays):
     def normalize(
         self, x: Array, layout: Layout, table: Array, residual: Array | None, relu: bool, out: Array
     ) -> None:
-        walk = plan(layout)
+        walk = plan(layout, False)
         line = _line(walk, table, x.itemsize == 8 or out.itemsize == 8)
         normalize[x.dtype, line.dtype, _dtype(residual), out.dtype](
             self._crew(walk), walk, x, line, residual, out, relu, *_writing(walk, out, 2)
@@ -119,7 +119,7 @@ class CpuBackend(NumpyArrays):
         gate: Gate | None,
         recentre: bool,
     ) -> tuple[Array, Array]:
-        walk = plan(layout)
+        walk = plan(layout, True)
         dtypes, operands = _gated_operands(walk, x, y_grad, table, gate)
         means = np.empty((1, walk.slots))
         partial = np.zeros((walk.chunks * GRADIENT_SUMS, walk.slots))
@@ -141,7 +141,7 @@ class CpuBackend(NumpyArrays):
         x_grad: Array,
         residual_grad: Array | None,
     ) -> None:
-        walk = plan(layout)
+        walk = plan(layout, False)
         dtypes, operands = _gated_operands(walk, x, y_grad, table, gate)
         for work in _work_dtypes(x.itemsize == 8 or x_grad.itemsize == 8):
             trend = np.zeros((TREND_ROWS, walk.slots), work)
@@ -187,13 +187,14 @@ def _gated_operands(
 
 def _writing(walk: Walk, out: Array, arrays: int) -> tuple[int, bool]:
     """The strips' height, and whether to stream, for a pass over this many arrays like `out`."""
+    height = 64 if walk.width <= LANES else 16 if walk.width <= 4 * LANES else 8
     # A 16-bit vector is half a cache line, which streams badly.
     if arrays * out.nbytes < _CACHE_BYTES or out.itemsize == 2:
-        return 16 if walk.width <= 4 * LANES else 8, False
+        return height, False
     if (walk.width or walk.inner) % LANES == 0 and out.ctypes.data % 64 == 0:
-        return 8, True
+        return height if walk.width <= LANES else 8, True
     # Ordinary stores that miss the cache are fast only in address order.
-    return 1 if walk.width > LANES else 16, False
+    return height if walk.width <= LANES else 1, False
 
 
 def _dtype(array: Array | None) -> Any:

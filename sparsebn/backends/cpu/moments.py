@@ -32,8 +32,8 @@ _HEIGHT = 16
 _MAX_CANCELLATION = 2.5
 _LAST_ATTEMPT = 2
 
-_SAMPLES = 16
-_GOLDEN_RATIO = 0.6180339887498949  # Its multiples fall in step with no period in the data.
+# Places along the outer and inner axes. Irrational steps keep time with no period in the data.
+_SAMPLES = tuple((step * (1 + 5**0.5) / 2 % 1, step * 2**0.5 % 1) for step in range(1, 17))
 
 
 @Kernel
@@ -46,7 +46,7 @@ def measure(
     """
     count = walk.size // walk.channels
     if attempt == 0:
-        _sample_pivots(walk, x, count, pivots)
+        _sample_pivots(walk, x, pivots)
     else:
         for channel in range(walk.channels):
             pivots[0, channel] = moments[PIVOT, channel]
@@ -82,22 +82,20 @@ def measure(
 
 
 @inlined
-def _sample_pivots(walk: Walk, x: Values, count: int, pivots: Matrix) -> None:
-    """The mean of a few scattered rows: exactly the constant, for a constant channel."""
+def _sample_pivots(walk: Walk, x: Values, pivots: Matrix) -> None:
+    """The mean of a few scattered elements: exactly the constant, for a constant channel."""
+    period = walk.channels * walk.inner
+    outer = walk.size // period
     together = LANES if walk.inner == 1 else 1
-    for sample in range(_SAMPLES):
-        position = (sample + 0.5) * _GOLDEN_RATIO
-        row = int((position - int(position)) * count)
-        start = row // walk.inner * walk.channels * walk.inner + row % walk.inner
-        for channel in range(0, walk.channels, together):
-            lanes = min(together, walk.channels - channel)
-            value = load(x, start + channel * walk.inner, lanes)
-            mean = load(pivots, (0, channel), lanes)
-            if sample == 0:
-                store(pivots, (0, channel), lanes, value)
-            else:
-                weight = full_like(mean, 1.0 / (sample + 1))
-                store(pivots, (0, channel), lanes, multiply_add(value - mean, weight, mean))
+    for channel in range(0, walk.channels, together):
+        lanes = min(together, walk.channels - channel)
+        first = load(x, channel * walk.inner, lanes)
+        total = full_like(first, 0.0)
+        for across, along in _SAMPLES:
+            at = int(across * outer) * period + int(along * walk.inner) + channel * walk.inner
+            total += load(x, at, lanes) - first
+        mean = multiply_add(total, full_like(total, 1 / len(_SAMPLES)), first)
+        store(pivots, (0, channel), lanes, mean)
 
 
 @inlined

@@ -35,6 +35,9 @@ class CpuTensorBackend(CpuBackend):
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
 
+    def dtype_for(self, precision: Precision) -> Any:
+        return BFLOAT16_BITS if precision.name == "bfloat16" else super().dtype_for(precision)
+
     def finalize(
         self,
         channels: int,

@@ -5,7 +5,7 @@ registers. They live in matrices with one column for each *slot*.
 
 Channels last, the array is read as rows of `width` elements, a multiple of both C and 16, so that
 3 channels vectorize as well as 64. A strip runs down the rows, and each column is a slot.
-Channels first, a strip runs along one channel's elements, and each channel is a slot.
+Channels first, a strip stays within one channel's runs of elements, and each channel is a slot.
 
 Chunks are the unit of threading. The shape alone fixes them, so any number of threads adds the
 same numbers in the same order.
@@ -31,6 +31,7 @@ from sparsebn.backends.cpu.vectors import (
 from sparsebn.backends.interface import Layout
 
 _MAX_TILED_WIDTH = 1024
+_MAX_STACKED_RUN, _MIN_STACKED_RUNS = 256, 16  # Shorter strips spend their time adding up lanes.
 _MAX_CHUNKS = 64
 _MIN_CHUNK_ELEMENTS = 1 << 15
 _MIN_CHUNK_ROWS = 512  # Or clearing and merging a chunk's sums would rival reading it.
@@ -43,6 +44,8 @@ class Walk(NamedTuple):
     inner: int
     width: int
     """Elements in a row, or 0 to walk along the channels' runs."""
+    stacked: int
+    """Whether strips go across short runs, one above the other, rather than along each."""
     slots: int
     chunks: int
     chunk_size: int
@@ -50,18 +53,19 @@ class Walk(NamedTuple):
 
 class Strip(NamedTuple):
     chunk: int
+    slot: int
+    one_channel: bool
     start: int
     steps: int
     stride: int
     lanes: int
-    slot: int
-    one_channel: bool
     ahead: int
-    """Where prefetching starts. It goes through memory in order, whatever the stride."""
+    """Where prefetching starts. Down rows, it still goes through memory in order."""
+    ahead_stride: int
 
 
 @lru_cache(maxsize=256)
-def plan(layout: Layout) -> Walk:
+def plan(layout: Layout, summing: bool) -> Walk:
     outer, channels, inner = layout
     period = channels * inner
     size = outer * period
@@ -70,12 +74,17 @@ def plan(layout: Layout) -> Walk:
     else:
         tiled = lcm(period, LANES)
         width = slots = tiled if tiled <= _MAX_TILED_WIDTH else period
+    stacked = summing and not width and 0 < inner < _MAX_STACKED_RUN and outer >= _MIN_STACKED_RUNS
 
-    affordable = max(2, size // (slots * _MIN_CHUNK_ROWS))
-    chunks = max(1, min(_MAX_CHUNKS, size // _MIN_CHUNK_ELEMENTS, affordable))
-    chunks = 1 << (chunks.bit_length() - 1)
-    grain = width or LANES
-    return Walk(size, channels, inner, width, slots, chunks, -(-size // (chunks * grain)) * grain)
+    chunks = min(_MAX_CHUNKS, size // _MIN_CHUNK_ELEMENTS)
+    if stacked:
+        chunks = min(chunks, max(2, outer // 16))
+    elif summing:
+        chunks = min(chunks, max(2, size // (slots * _MIN_CHUNK_ROWS)))
+    chunks = 1 << (max(1, chunks).bit_length() - 1)
+    grain = period if stacked else width or LANES
+    chunk_size = -(-size // (chunks * grain)) * grain
+    return Walk(size, channels, inner, width, int(stacked), slots, chunks, chunk_size)
 
 
 @inlined
@@ -98,42 +107,46 @@ def visit_strips(
             ahead = at + rows * span + _PREFETCH_ELEMENTS
             column = 0
             while height == 1 and column + LANES <= span:  # A constant 1 spares the inner loop.
-                visit(Strip(chunk, at + column, 1, width, LANES, column, False, ahead), *arguments)
-                column += LANES
-                ahead += LANES
+                strip = Strip(chunk, column, False, at + column, 1, width, LANES, ahead, LANES)
+                visit(strip, *arguments)
+                column, ahead = column + LANES, ahead + LANES
             while column + LANES <= span:
-                visit(
-                    Strip(chunk, at + column, rows, width, LANES, column, False, ahead), *arguments
-                )
-                column += LANES
-                ahead += LANES * rows
+                strip = Strip(chunk, column, False, at + column, rows, width, LANES, ahead, LANES)
+                visit(strip, *arguments)
+                column, ahead = column + LANES, ahead + LANES * rows
             if column < span:
                 lanes = span - column
-                visit(
-                    Strip(chunk, at + column, rows, width, lanes, column, False, ahead), *arguments
-                )
+                strip = Strip(chunk, column, False, at + column, rows, width, lanes, ahead, LANES)
+                visit(strip, *arguments)
             at += rows * span
     elif at < stop:
-        run = at // walk.inner
+        run, period = at // walk.inner, walk.channels * walk.inner
         channel, run_end = run % walk.channels, (run + 1) * walk.inner
+        rows = min(height, (stop - at) // period) if walk.stacked else 1
         while at < stop:
             left = min(run_end, stop) - at
-            ahead = at + 2 * _PREFETCH_ELEMENTS
+            vectors = 1 if walk.stacked else max(1, min(height, left // LANES))
+            steps, stride = rows * vectors, period if walk.stacked else LANES
+            ahead = at + _PREFETCH_ELEMENTS
             if left >= LANES:
-                steps = min(height, left // LANES)
-                visit(Strip(chunk, at, steps, LANES, LANES, channel, True, ahead), *arguments)
-                at += steps * LANES
+                strip = Strip(chunk, channel, True, at, steps, stride, LANES, ahead, stride)
+                visit(strip, *arguments)
+                at += vectors * LANES
             else:
-                visit(Strip(chunk, at, 1, LANES, left, channel, True, ahead), *arguments)
+                strip = Strip(chunk, channel, True, at, steps, stride, left, ahead, stride)
+                visit(strip, *arguments)
                 at += left
             if at == run_end:
-                run_end += walk.inner
-                channel = channel + 1 if channel + 1 < walk.channels else 0
+                channel += 1
+                if channel == walk.channels:
+                    channel, at = 0, at + (rows - 1) * period
+                    rows = min(rows, (stop - at) // period) if walk.stacked else 1
+                run_end = at + walk.inner
 
 
 @inlined
 def read(values: Values, strip: Strip, step: int) -> Vector:
-    prefetch(values, strip.ahead + step * LANES)
+    prefetch(values, strip.ahead + step * strip.ahead_stride)
     return load(values, strip.start + step * strip.stride, strip.lanes)
 
 
@@ -143,7 +156,7 @@ def write(values: Values, strip: Strip, step: int, vector: Vector, streaming: bo
     if streaming and strip.lanes == LANES:
         stream(values, at, vector)
     else:
-        prefetch(values, strip.ahead + step * LANES)
+        prefetch(values, strip.ahead + step * strip.ahead_stride)
         store(values, at, strip.lanes, vector)
 
 
@@ -179,14 +192,22 @@ def channels_to_slots(walk: Walk, matrix: Matrix) -> None:
 
 
 @inlined
+def add_into(
+    target: Matrix, at: tuple[int, int], source: Matrix, start: tuple[int, int], lanes: int
+) -> None:
+    if lanes >= LANES:  # Without AVX-512, masks are slow.
+        store(target, at, LANES, load(target, at, LANES) + load(source, start, LANES))
+    else:
+        store(target, at, lanes, load(target, at, lanes) + load(source, start, lanes))
+
+
+@inlined
 def slots_to_channels(walk: Walk, sums: Table, rows: int) -> None:
     """Add up `rows` rows of sums from each chunk, leaving each channel's in `sums[:rows, :C]`."""
     for row in range(rows):
         for chunk in range(1, walk.chunks):
             for slot in range(0, walk.slots, LANES):
-                lanes = walk.slots - slot
-                addend = load(sums, (chunk * rows + row, slot), lanes)
-                store(sums, (row, slot), lanes, load(sums, (row, slot), lanes) + addend)
+                add_into(sums, (row, slot), sums, (chunk * rows + row, slot), walk.slots - slot)
         if walk.slots > walk.channels:
             period = walk.channels * walk.inner
             for slot in range(walk.slots - 1, period - 1, -1):

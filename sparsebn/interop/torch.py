@@ -1,0 +1,69 @@
+"""PyTorch's sparse COO tensor, with a dense last axis for the channels."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsebn.backends.interface import Array
+from sparsebn.casting import as_numpy
+from sparsebn.dtypes import dtype_name
+
+
+def pack(indices: Array, values: Array, shape: tuple[int, ...]) -> Tensor:
+    values = as_tensor(values)
+    indices = as_tensor(indices).to(values.device, torch.int64)
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
+
+
+def unpack(tensor: Any) -> tuple[Array, Array, tuple[int, ...]]:
+    if not (isinstance(tensor, Tensor) and tensor.is_sparse and tensor.dense_dim() == 1):
+        raise TypeError(
+            "expected a sparse COO tensor with one dense axis, as from t.to_sparse(t.dim() - 1)"
+        )
+    return *lightest(tensor._indices(), values_of(tensor)), tuple(tensor.shape)
+
+
+def lightest(indices: Tensor, values: Tensor) -> tuple[Array, Array]:
+    """NumPy views, unless that would lose the device, the gradient or the dtype."""
+    if not values.is_cpu or values.requires_grad or values.dtype is torch.bfloat16:
+        return indices, values
+    return as_numpy(indices), as_numpy(values)
+
+
+def as_tensor(array: Array) -> Tensor:
+    """A tensor on the array's memory, or on a copy where PyTorch cannot share it."""
+    if isinstance(array, Tensor):
+        return array
+    array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
+    if dtype_name(array.dtype) == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    """The values in their stored order, with their gradient, coalesced or not."""
+    if tensor.is_coalesced():
+        return tensor.values()
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor._values()
+    coalesced, order = (
+        tensor.coalesce(),
+        torch.unique(tensor._indices(), dim=1, return_inverse=True),
+    )
+    if coalesced._nnz() < tensor._nnz():
+        raise ValueError(
+            "PyTorch keeps one gradient for a repeated site: coalesce the tensor first"
+        )
+    return coalesced.values()[order[1]]
+
+
+def sparse_like(tensor: Tensor, values: Tensor) -> Tensor:
+    return torch.sparse_coo_tensor(
+        tensor._indices(),
+        values,
+        tensor.shape,
+        is_coalesced=tensor.is_coalesced(),
+        check_invariants=False,
+    )

@@ -1,0 +1,15 @@
+"""Batch norm for PyTorch models, in PyTorch's convention.
+
+Channels are axis 1, `momentum` weights the new batch, and the running variance is unbiased.
+"""
+
+from sparsebn.extras import require
+
+require("torch", "torch")
+
+from sparsebn.torch.containers import register_container  # noqa: E402
+from sparsebn.torch.conversion import convert  # noqa: E402
+from sparsebn.torch.functional import batch_norm  # noqa: E402
+from sparsebn.torch.layers import BatchNorm, SyncBatchNorm  # noqa: E402
+
+__all__ = ["BatchNorm", "SyncBatchNorm", "batch_norm", "convert", "register_container"]

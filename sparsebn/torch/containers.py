@@ -1,0 +1,65 @@
+"""Takes features out of whatever holds them, and puts new ones back."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsebn.coo import SparseCOO, same_indices
+from sparsebn.interop.torch import as_tensor, sparse_like, values_of
+
+
+class Container(NamedTuple):
+    features: Callable[[Any], Tensor]
+    replace: Callable[[Any, Tensor], Any]
+    sites: Callable[[Any], Any] | None
+
+
+_SPARSE_TENSOR = Container(values_of, sparse_like, lambda x: x._indices())
+_SPCONV = Container(lambda x: x.features, lambda x, y: x.replace_feature(y), lambda x: x.indices)
+_registered = {
+    SparseCOO: Container(lambda x: as_tensor(x.values), SparseCOO.with_values, lambda x: x.indices)
+}
+
+
+def register_container(
+    cls: type,
+    features: Callable[[Any], Tensor],
+    replace: Callable[[Any, Tensor], Any],
+    sites: Callable[[Any], Any] | None = None,
+) -> None:
+    """Let the layers take and return `cls` and its subclasses.
+
+    `features(x)` gives the [N, C] tensor, and `replace(x, features)` a new container around other
+    features. `sites(x)` gives the coordinates, so that a residual on other sites is refused.
+    """
+    if not isinstance(cls, type) or not callable(features) or not callable(replace):
+        raise TypeError("register_container takes a class, then two functions")
+    _registered[cls] = Container(features, replace, sites)  # type: ignore[index]
+
+
+def container_of(x: Any) -> Container | None:
+    """None for a plain tensor."""
+    for cls in type(x).__mro__:
+        if cls in _registered:
+            return _registered[cls]
+        if cls.__name__ == "SparseConvTensor":  # By name, since importing spconv takes seconds.
+            return _SPCONV
+    if isinstance(x, Tensor) and x.layout in (torch.strided, torch.sparse_coo):
+        return _SPARSE_TENSOR if x.is_sparse else None
+    kind = f"a tensor with layout {x.layout}" if isinstance(x, Tensor) else type(x).__name__
+    raise TypeError(f"expected a tensor or a known container, not {kind}: see register_container")
+
+
+def residual_features(residual: Any, x: Any) -> Tensor:
+    """The features of a residual, which must be on the sites of `x` if both have any."""
+    theirs, ours = container_of(residual), container_of(x)
+    if theirs is None:
+        return residual  # type: ignore[no-any-return]
+    if ours is not None:
+        if ours is not theirs:
+            raise TypeError(f"residual must be a tensor or a {type(x).__name__}, as x is")
+        if ours.sites and not same_indices(ours.sites(x), ours.sites(residual)):
+            raise ValueError("residual is on other sites than x, or has them in another order")
+    return theirs.features(residual)

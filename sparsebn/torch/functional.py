@@ -1,0 +1,71 @@
+"""The functional form, and the choice of route for each call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsebn.arguments import checked_momentum, is_relu
+from sparsebn.backends import tensor_backend
+from sparsebn.torch import autograd, operators, stock
+from sparsebn.torch.autograd import Call
+from sparsebn.torch.containers import container_of, residual_features
+
+
+def batch_norm(
+    input: Any,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Any = None,
+    activation: str | None = None,
+) -> Any:
+    """`activation(torch.nn.functional.batch_norm(...) + residual)`, in the input's container.
+
+    In training, `running = (1 - momentum) * running + momentum * batch`, in place.
+    """
+    call = Call(running_mean, running_var, training, momentum, eps, is_relu(activation))
+    return run(input, weight, bias, residual, call, ranks=None)
+
+
+def run(input: Any, weight: Any, bias: Any, residual: Any, call: Call, ranks: range | None) -> Any:
+    """Unwrap, normalize and rewrap. `ranks` are those that a layer accepts."""
+    container = None if type(input) is Tensor and not input.is_sparse else container_of(input)
+    x = input if container is None else container.features(input)
+    if residual is not None:
+        residual = residual_features(residual, input)
+    if ranks is not None and x.dim() not in ranks:
+        expected = " or ".join(f"{rank}D" for rank in ranks)
+        raise ValueError(f"expected {expected} input (got {x.dim()}D input)")
+    if call.steps is None:
+        checked_momentum(call.momentum)
+
+    if torch.compiler.is_compiling():
+        ours = x.device.type in _COMPILED_DEVICES and not torch.compiler.is_exporting()
+        route = operators.batch_norm if ours else stock.batch_norm
+    elif type(x) not in _PLAIN_TENSORS or tensor_backend(x.device) is None or _is_transformed():
+        route = stock.batch_norm
+    elif torch._C._len_torch_dispatch_stack():  # A mode that watches operators must see this one.
+        route = operators.batch_norm
+    else:
+        route = autograd.batch_norm
+    y = route(x, weight, bias, residual, call)
+    return y if container is None else container.replace(input, y)
+
+
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_COMPILED_DEVICES = [name for name in ("cpu", "cuda") if tensor_backend(torch.device(name))]
+
+
+def _is_transformed() -> bool:
+    """Whether tracing, vmap or forward-mode AD needs operators that it has rules for."""
+    return (
+        torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
