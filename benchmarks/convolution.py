@@ -12,6 +12,10 @@ from benchmarks.peers import threads
 from benchmarks.report import print_row
 
 
+# Paddle's map takes seconds at this size and grows quadratically, so it runs on few cells.
+_MAX_PADDLE_ROWS = 15_000
+
+
 class Layer(NamedTuple):
     scan: str
     channels: int
@@ -42,12 +46,14 @@ def ours(layer: Layer) -> Trial:
     return trial(layer, partial(convolve, *inputs(layer), layer.stride), lambda y: y)
 
 
-def paddle_conv(layer: Layer) -> Trial:
+def paddle_conv(layer: Layer) -> Trial | None:
+    x, weight = inputs(layer)
+    if x.nnz > _MAX_PADDLE_ROWS or layer.channels != 32:
+        return None
     import paddle
     from paddle.sparse.nn import functional
 
     paddle.base.core.set_num_threads(threads())
-    x, weight = inputs(layer)
     function = functional.subm_conv3d if layer.stride == 1 else functional.conv3d
     run = partial(function, x.to_paddle(), paddle.to_tensor(weight), stride=layer.stride, padding=1)
     return trial(layer, run, sb.SparseCOO.from_paddle)

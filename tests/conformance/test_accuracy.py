@@ -66,6 +66,23 @@ def test_offsets_outliers_and_row_order(kind, dtype, order, gradient):
     check_exact(kind(x, dtype), y_grad=kind(y_grad, dtype))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("gradient", ["constant", "trend", "two-valued"])
+def test_16_bit_gradients_where_roundings_repeat_and_cancel(kind, dtype, gradient):
+    rng, row = np.random.default_rng(0), np.arange(60_000)[:, None]
+    x = np.where(row % 3 == 0, *rng.uniform(0, 1, (2, 8)))
+    x[5] = 300
+    two_valued = np.where(row % 2 == 0, *rng.uniform(-999, 999, (2, 8)))
+    y_grad = {"constant": 0 * x + rng.uniform(1, 999, 8), "trend": x, "two-valued": two_valued}
+    check_exact(kind(x, dtype), y_grad=kind(y_grad[gradient], dtype))
+
+
+@pytest.mark.parametrize("magnitude", [1e-25, 1e18])
+def test_bfloat16_extremes(kind, magnitude):
+    x, y_grad = (kind(draw((500, 3), seed) * magnitude, "bfloat16") for seed in range(2))
+    check_exact(x, y_grad=y_grad, epsilon=0.0)
+
+
 def test_an_outlier_in_any_row(kind):
     x = 100 + draw((200, 200))
     x[np.diag_indices(200)] = 1e8

@@ -39,7 +39,7 @@ def test_one_graph_serves_every_row_count(device, backend, options):
             gradients = torch.autograd.grad(y.square().sum(), [x, *model.parameters()])
             outcomes.append([y, gradients, model.state_dict()])
         torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)
-    assert "sparsebn.batch_norm" in counter.graphs[0].code
+    assert "sparsebn.batch_norm" in counter.graphs[-1].code
     assert_close(compiled.eval()(x), eager.eval()(x), 1e-5)
 
 

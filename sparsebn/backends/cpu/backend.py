@@ -121,13 +121,15 @@ class CpuBackend(NumpyArrays):
     ) -> tuple[Array, Array]:
         walk = plan(layout, True)
         dtypes, operands = _gated_operands(walk, x, y_grad, table, gate)
-        means = np.empty((1, walk.slots))
-        partial = np.zeros((walk.chunks * GRADIENT_SUMS, walk.slots))
         sums = np.empty((SUM_ROWS, walk.channels))
         grads = np.empty((2, walk.channels), precision_of(x.dtype).statistics)
-        sum_gradients[*dtypes, grads.dtype](
-            self._crew(walk), walk, *operands, table, means, partial, sums, grads, recentre
-        )
+        for work in _work_dtypes(x.itemsize > 2 or y_grad.itemsize > 4):
+            means = np.empty((1, walk.slots), work)
+            partial = np.zeros((walk.chunks * GRADIENT_SUMS, walk.slots))
+            if sum_gradients[*dtypes, work, grads.dtype](
+                self._crew(walk), walk, *operands, table, means, partial, sums, grads, recentre
+            ):
+                break
         return sums, grads
 
     def input_gradient(

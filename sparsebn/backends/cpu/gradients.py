@@ -3,9 +3,12 @@
     bias_grad = sum(g)          scale_grad = invstd * sum(g * d)
     x_grad = scale * invstd * (g - sum(g) / n - d * invstd**2 * sum(g * d) / n)
 
-The sums are float64 throughout, and sum(d) corrects the mean: an outlier's x_grad magnifies
-their errors by its distance from the mean.
+An outlier's x_grad magnifies any error in the sums by its distance from the mean. So sum(d)
+corrects the mean, and the sums are float64 throughout. Only 16-bit results can afford to add each
+strip in float32, and sum(g * g) tells whether they could.
 """
+
+from math import inf
 
 from sparsebn.backends.cpu.compiler import Kernel, Matrix, Table, inlined
 from sparsebn.backends.cpu.launch import for_each_chunk
@@ -16,6 +19,7 @@ from sparsebn.backends.cpu.vectors import (
     Vector,
     first_lanes,
     full_like,
+    is_narrow,
     multiply_add,
     where_above,
 )
@@ -26,18 +30,32 @@ from sparsebn.backends.cpu.walk import (
     channels_to_slots,
     coefficient,
     read,
+    slots_apart,
     slots_to_channels,
     visit_strips,
     write,
 )
-from sparsebn.backends.interface import INVSTD, OFFSET, PIVOT, SCALE, SUM_1, SUM_D, SUM_G, SUM_GD
+from sparsebn.backends.interface import (
+    COUNT,
+    INVSTD,
+    OFFSET,
+    PIVOT,
+    SCALE,
+    SUM_1,
+    SUM_D,
+    SUM_G,
+    SUM_GD,
+)
+from sparsebn.dtypes import PRECISIONS
 
-_D, _G, _GD = range(GRADIENT_SUMS := 3)
+_D, _G, _GD, _GG = range(GRADIENT_SUMS := 4)
 
 # x_grad = GAIN * (g - ((x - centre) * slope + intercept)): a line, as in the forward, and a gain.
 _CENTRE, _SLOPE, _INTERCEPT, _GAIN = range(TREND_ROWS := 4)
 
 _HEIGHT = 16
+_FLOAT32_NOISE = (4 * 2.0**-24 / PRECISIONS["float16"].tolerance) ** 2
+_MAX_FLOAT32_INVSTD = 1e4  # Beyond it, g * d might underflow.
 
 
 @Kernel
@@ -50,12 +68,13 @@ def sum_gradients(
     gate_output: Values | None,
     threshold: float,
     table: Table,
-    means: Table,
+    means: Matrix,
     partial: Table,
     sums: Table,
     parameter_grads: Matrix,
     recentre: bool,
-) -> None:
+) -> bool:
+    """Sum each strip in the dtype of `means`, and say whether float32 is enough for 16 bits."""
     for channel in range(walk.channels):
         means[0, channel] = table[PIVOT, channel] + table[OFFSET, channel]
     channels_to_slots(walk, means)
@@ -64,16 +83,28 @@ def sum_gradients(
     slots_to_channels(walk, partial, GRADIENT_SUMS)
 
     count = walk.size // walk.channels
+    enough = True
     for channel in range(walk.channels):
-        d, g, gd = partial[_D, channel], partial[_G, channel], partial[_GD, channel]
+        invstd, g = table[INVSTD, channel], partial[_G, channel]
+        rounding = means[0, channel * slots_apart(walk)] - (
+            table[PIVOT, channel] + table[OFFSET, channel]
+        )
+        d, gd = partial[_D, channel] + count * rounding, partial[_GD, channel] + g * rounding
+        # What is left of g once its mean and its trend in x are taken out, against the most that
+        # an outlier, at sqrt(n) deviations, could make of the sums' rounding.
+        gg = partial[_GG, channel] * count
+        left = gg - g * g - 2 * (gd * invstd) * (gd * invstd)
+        noise = gg * max(count, table[COUNT, channel]) * _FLOAT32_NOISE
+        enough &= (left >= noise) & (invstd < _MAX_FLOAT32_INVSTD) & (left < inf)
         sums[SUM_1, channel] = count
         sums[SUM_D, channel] = d
         sums[SUM_G, channel] = g
         sums[SUM_GD, channel] = gd
         if recentre and count > 0:
             gd -= g * (d / count)
-        parameter_grads[0, channel] = gd * table[INVSTD, channel] if count > 0 else 0.0
+        parameter_grads[0, channel] = gd * invstd if count > 0 else 0.0
         parameter_grads[1, channel] = g
+    return enough
 
 
 @inlined
@@ -84,12 +115,12 @@ def _sum_strip(
     gate_line: Matrix | None,
     gate_output: Values | None,
     threshold: float,
-    means: Table,
+    means: Matrix,
     partial: Table,
 ) -> None:
     mean = coefficient(means, 0, strip)
     gate = line_of(gate_line, strip) if gate_line is not None else None
-    sum_d = sum_g = sum_gd = full_like(mean, 0.0)
+    sum_d = sum_g = sum_gd = sum_gg = full_like(mean, 0.0)
     for step in range(strip.steps):
         value = read(x, strip, step)
         g = _gated(strip, step, value, y_grad, gate, gate_output, threshold)
@@ -97,6 +128,10 @@ def _sum_strip(
         sum_d += d
         sum_g += g
         sum_gd = multiply_add(g, d, sum_gd)
+        if is_narrow(mean):
+            sum_gg = multiply_add(g, g, sum_gg)
+    if is_narrow(mean):
+        accumulate(partial, _GG, GRADIENT_SUMS, strip, sum_gg)
     accumulate(partial, _D, GRADIENT_SUMS, strip, sum_d)
     accumulate(partial, _G, GRADIENT_SUMS, strip, sum_g)
     accumulate(partial, _GD, GRADIENT_SUMS, strip, sum_gd)

@@ -19,6 +19,7 @@ from sparsebn.backends.cpu.walk import (
     channels_to_slots,
     coefficient,
     read,
+    slots_apart,
     slots_to_channels,
     visit_strips,
 )
@@ -55,12 +56,11 @@ def measure(
     for_each_chunk(crew, walk.chunks, False, visit_strips, (walk, _HEIGHT, _sum_strip, arguments))
     slots_to_channels(walk, sums, MOMENT_SUMS)
 
-    slots_apart = walk.inner if walk.width else 1
     unsettled = 0
     for channel in range(walk.channels):
         if attempt > 0 and moments[COUNT, channel] > 0:
             continue
-        pivot = pivots[0, channel * slots_apart]
+        pivot = pivots[0, channel * slots_apart(walk)]
         offset = sums[DEVIATIONS, channel] / count
         square = sums[SQUARES, channel] / count
         variance = square - offset * offset

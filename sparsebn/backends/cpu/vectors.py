@@ -177,6 +177,12 @@ def full_like(site: _Site, vector: Vector, number: Any) -> Vector:
     return resize(site.builder, site.splat(number), vector.type)
 
 
+@_primitive(lambda vector: types.boolean)
+def is_narrow(site: _Site, vector: Vector) -> Any:
+    """A constant: whether the vector is float32."""
+    return cgutils.true_bit if vector.type == F32 else cgutils.false_bit
+
+
 @_primitive(lambda a, b, c: _widest(a, b, c))
 def multiply_add(site: _Site, a: Vector, b: Vector, c: Vector) -> Vector:
     operands = site.promote(a, b, c)

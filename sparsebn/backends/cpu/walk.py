@@ -178,6 +178,12 @@ def accumulate(sums: Table, row: int, rows: int, strip: Strip, vector: Vector) -
 
 
 @inlined
+def slots_apart(walk: Walk) -> int:
+    """From one channel's first slot to the next one's."""
+    return walk.inner if walk.width else 1
+
+
+@inlined
 def channels_to_slots(walk: Walk, matrix: Matrix) -> None:
     """Copy each channel's column, among the first C, to all of that channel's slots."""
     if walk.slots == walk.channels:
