@@ -11,7 +11,6 @@ from benchmarks.harness import Contender, Race, Trial, summarize
 from benchmarks.peers import threads
 from benchmarks.report import print_row
 
-
 # Paddle's map takes seconds at this size and grows quadratically, so it runs on few cells.
 _MAX_PADDLE_ROWS = 15_000
 

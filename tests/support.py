@@ -39,10 +39,17 @@ class Kind:
         """Only the CPU looks at its results, since a GPU would have to wait for them."""
         return nullcontext() if self.on_triton else pytest.warns(RuntimeWarning, match=match)
 
+    def many(self, count):
+        """Fewer for Triton's interpreter, which takes milliseconds for each tile."""
+        return count // 15 if self.interpreted else count
+
+    @property
+    def interpreted(self):
+        return self.name == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+
     @property
     def on_triton(self):
-        interpreted = self.name == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-        return self.name == "cuda" or interpreted
+        return self.name == "cuda" or self.interpreted
 
 
 def f64(array):

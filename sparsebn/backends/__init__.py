@@ -1,7 +1,9 @@
 """Chooses a backend by where an array lives."""
 
+import os
 import sys
 from functools import cache
+from importlib.util import find_spec
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -17,7 +19,9 @@ def backend_for(array: Array) -> Backend:
         return _NUMPY
     backend = tensor_backend(array.device)
     if backend is None:
-        raise ValueError(f"sparsebn has no backend for {array.device}: move the values to the CPU")
+        raise ValueError(
+            f"x is on {array.device}, but must be on a CPU, or a GPU with Triton installed"
+        )
     return backend
 
 
@@ -30,6 +34,11 @@ def is_tensor(array: Any) -> TypeGuard[Any]:
 @cache
 def tensor_backend(device: Any) -> Backend | None:
     """The backend for PyTorch tensors on `device`, if there is one."""
+    interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if (device.type == "cuda" or interpreted) and find_spec("triton"):  # HIP is "cuda" too.
+        from sparsebn.backends.gpu.backend import GpuBackend
+
+        return GpuBackend(device)
     if device.type == "cpu":
         from sparsebn.backends.cpu.tensors import CpuTensorBackend
 

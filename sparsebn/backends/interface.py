@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
-from sparsebn.dtypes import Precision
+from sparsebn.dtypes import Precision, precision_of
 
 Array = Any
 """A NumPy array or a PyTorch tensor."""
@@ -50,6 +50,9 @@ class Update(NamedTuple):
     take: float
     unbiased: bool
     in_place: bool
+
+
+NO_UPDATE = Update(keep=0.0, take=1.0, unbiased=False, in_place=False)
 
 
 class Gate(NamedTuple):
@@ -153,6 +156,14 @@ class Backend(Arrays, Protocol):
         residual_grad: Array | None,
     ) -> None:
         """Fill the gradients. Without sums the statistics are constants."""
+
+
+def largest_statistic(parameters: Parameters, in_place: bool, precision: Precision) -> float:
+    """The largest number that fits wherever the updated statistics go."""
+    mean, variance, _, _ = parameters
+    if in_place and mean is not None and variance is not None:
+        return min(precision_of(mean.dtype).largest, precision_of(variance.dtype).largest)
+    return precision_of(precision.statistics).largest
 
 
 def order_by_strides(strides: tuple[int, ...]) -> Order:

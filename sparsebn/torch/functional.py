@@ -1,5 +1,6 @@
 """The functional form, and the choice of route for each call."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ def run(input: Any, weight: Any, bias: Any, residual: Any, call: Call, ranks: ra
 
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_COMPILED_DEVICES = [name for name in ("cpu", "cuda") if tensor_backend(torch.device(name))]
+_COMPILED_DEVICES = ("cpu", "cuda") if find_spec("triton") else ("cpu",)
 
 
 def _is_transformed() -> bool:

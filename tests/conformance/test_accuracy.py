@@ -7,8 +7,8 @@ import sparsebn as sb
 from tests.support import DTYPES, assert_same, check_exact, draw, draw_parameters, f64
 
 SHAPES = {
-    "NHWC": [(2, 1), (37, 3), (300, 16), (45, 33), (9, 1030), (4, 5, 6, 7), (23_000, 3)],
-    "NCHW": [(3, 5, 7), (2, 3, 4, 4), (37, 4, 7, 7), (2, 2, 3, 11, 17), (1, 2, 40_001)],
+    "NHWC": [(2, 1), (37, 3), (300, 16), (45, 33), (4, 5, 6, 7)],
+    "NCHW": [(3, 5, 7), (2, 3, 4, 4), (37, 4, 7, 7), (2, 2, 3, 11, 17)],
 }
 
 
@@ -29,6 +29,13 @@ def test_forward_and_backward(kind, dtype, layout, fusion, is_test):
             activation="relu" if fusion else None,
             residual=residual if "residual" in fusion else None,
         )
+
+
+@pytest.mark.parametrize("shape", [(9, 1030), (23_000, 3), (1, 2, 40_001)])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_shapes_that_are_shared_out(kind, shape, dtype):
+    x, y_grad = (kind(draw(shape, seed, 1), dtype) for seed in range(2))
+    check_exact(x, y_grad=y_grad, data_layout="NCL", activation="relu")
 
 
 def test_residual_without_relu(kind):
@@ -61,7 +68,7 @@ def hostile_channels(rows):
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("gradient", ["noise", "constant"])
 def test_offsets_outliers_and_row_order(kind, dtype, order, gradient):
-    x = np.asarray(hostile_channels(60_000), order=order)
+    x = np.asarray(hostile_channels(kind.many(60_000)), order=order)
     y_grad = draw(x.shape) if gradient == "noise" else np.full(x.shape, 0.3)
     check_exact(kind(x, dtype), y_grad=kind(y_grad, dtype))
 
@@ -69,7 +76,7 @@ def test_offsets_outliers_and_row_order(kind, dtype, order, gradient):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("gradient", ["constant", "trend", "two-valued"])
 def test_16_bit_gradients_where_roundings_repeat_and_cancel(kind, dtype, gradient):
-    rng, row = np.random.default_rng(0), np.arange(60_000)[:, None]
+    rng, row = np.random.default_rng(0), np.arange(kind.many(60_000))[:, None]
     x = np.where(row % 3 == 0, *rng.uniform(0, 1, (2, 8)))
     x[5] = 300
     two_valued = np.where(row % 2 == 0, *rng.uniform(-999, 999, (2, 8)))
@@ -90,7 +97,7 @@ def test_an_outlier_in_any_row(kind):
 
 
 def test_a_million_rows_far_from_zero(kind):
-    check_exact(kind(np.random.default_rng(0).normal(1000, 1, (1_000_000, 4))))
+    check_exact(kind(np.random.default_rng(0).normal(1000, 1, (kind.many(1_000_000), 4))))
 
 
 @pytest.mark.parametrize("magnitude", [1e-36, 1e-25, 1e18])
@@ -138,8 +145,8 @@ def test_a_constant_channel_is_exactly_its_bias(kind, dtype, epsilon):
 def test_relu_passes_the_gradient_exactly_where_the_output_is_positive(kind, dtype):
     # Outputs on both sides of half the smallest subnormal, which rounds to zero.
     smallest = float(np.finfo(dtype).smallest_subnormal)
-    x = kind(np.arange(-8, 9)[:, None], dtype)
-    vectors = (kind([value], "float64") for value in (0, 1, smallest / 4, 0))
+    x = kind(np.arange(-8, 9)[:, None] / 4, dtype)
+    vectors = (kind([value], "float64") for value in (0, 1, smallest, 0))
     result = sb.batch_norm(x, *vectors, True, epsilon=0.0, activation="relu")
     gradients = sb.batch_norm_grad(x, kind(np.ones((17, 1)), dtype), result)
     assert f64(gradients.bias_grad) == np.count_nonzero(f64(result.y)) == 6

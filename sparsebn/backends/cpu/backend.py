@@ -29,6 +29,7 @@ from sparsebn.backends.cpu.walk import Walk, plan
 from sparsebn.backends.interface import (
     BIAS,
     MOMENT_ROWS,
+    NO_UPDATE,
     REPORT_ROWS,
     SCALE,
     SUM_ROWS,
@@ -37,6 +38,7 @@ from sparsebn.backends.interface import (
     Layout,
     Parameters,
     Update,
+    largest_statistic,
 )
 from sparsebn.dtypes import FLOAT32, FLOAT64, Precision, precision_of
 from sparsebn.messages import list_channels, warn
@@ -85,9 +87,9 @@ class CpuBackend(NumpyArrays):
                 raise ValueError(f"variance is negative in {_rejected(table)}")
             return table, report
 
-        keep, take, unbiased, in_place = update or _NO_UPDATE
+        keep, take, unbiased, in_place = update or NO_UPDATE
         tracking = mean is not None
-        largest = _largest(mean, variance) if tracking and in_place else _largest(report)
+        largest = largest_statistic(parameters, in_place, precision)
         rejections = from_batch[report.dtype](
             parts, table, report, epsilon, tracking, keep, take, unbiased, largest
         )
@@ -158,9 +160,6 @@ class CpuBackend(NumpyArrays):
         return crew_for(walk.chunks, walk.size, self.thread_limit())
 
 
-_NO_UPDATE = Update(keep=0.0, take=1.0, unbiased=False, in_place=False)
-
-
 def _work_dtypes(wide: bool) -> tuple[Any, ...]:
     return (FLOAT64,) if wide else (FLOAT32, FLOAT64)
 
@@ -201,11 +200,6 @@ def _writing(walk: Walk, out: Array, arrays: int) -> tuple[int, bool]:
 
 def _dtype(array: Array | None) -> Any:
     return None if array is None else array.dtype
-
-
-def _largest(first: Array, second: Array | None = None) -> float:
-    largest = precision_of(first.dtype).largest
-    return largest if second is None else min(largest, precision_of(second.dtype).largest)
 
 
 def _rejected(table: Array) -> str:
