@@ -1,6 +1,7 @@
 """Fast, exact batch norm over sparse COO point clouds."""
 
 from sparsebn.clouds.cloud import PointCloud
+from sparsebn.clouds.plot import plot_cloud, plot_distributions
 from sparsebn.clouds.readers import read_points
 from sparsebn.clouds.simulate import simulate_scan
 from sparsebn.clouds.voxels import voxelize
@@ -41,6 +42,8 @@ __all__ = [
     "fold_batch_norm",
     "load",
     "load_layer",
+    "plot_cloud",
+    "plot_distributions",
     "read_points",
     "save",
     "simulate_scan",

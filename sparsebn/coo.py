@@ -224,6 +224,11 @@ class SparseCOO:
 
         return paddle.pack(*self.on_host("to_paddle"), self._shape)
 
+    def _repr_html_(self) -> str:
+        from sparsebn.display import cloud_html
+
+        return cloud_html(self)
+
     def __repr__(self) -> str:
         extras = {
             "channel_names": self._names,

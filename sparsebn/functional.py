@@ -24,6 +24,11 @@ class BatchNormResult(NamedTuple):
     """The inverse standard deviation, despite its name."""
     reserve_space: Reserve
 
+    def _repr_html_(self) -> str | None:
+        from sparsebn.display import result_html
+
+        return None if hasattr(self.y, "dask") else result_html(self)  # Showing must not compute.
+
 
 def batch_norm(
     x: Any,

@@ -167,6 +167,11 @@ class BatchNorm:
         """Pickles and copies leave out the last batch."""
         return self.__dict__ | {"_last_call": None, "residual_grad": None}
 
+    def _repr_html_(self) -> str:
+        from sparsebn.display import layer_html
+
+        return layer_html(self)
+
     def __repr__(self) -> str:
         activation = f", activation={self.activation!r}" if self.activation else ""
         return (

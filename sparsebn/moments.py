@@ -25,11 +25,11 @@ class Moments:
     (3, array([3.]), array([4.667]))
     """
 
-    __slots__ = ("_rows",)
+    __slots__ = ("rows",)
 
     def __init__(self, rows: Array) -> None:
-        """Use `Moments.of`."""
-        self._rows = rows
+        """Use `Moments.of`. `rows` is the backends' own format."""
+        self.rows = rows
 
     @classmethod
     def of(cls, x: Any, data_layout: str = "NHWC") -> Self:
@@ -54,26 +54,26 @@ class Moments:
 
     @property
     def count(self) -> int:
-        return int(self._rows[COUNT, 0])
+        return int(self.rows[COUNT, 0])
 
     @property
     def mean(self) -> Array:
         """Zero if there are no rows."""
-        return self._rows[PIVOT] + self._rows[OFFSET]
+        return self.rows[PIVOT] + self.rows[OFFSET]
 
     @property
     def variance(self) -> Array:
         """Biased: the mean squared deviation. Zero if there are no rows."""
-        return +self._rows[VARIANCE]
+        return +self.rows[VARIANCE]
 
     def __add__(self, other: Self) -> Self:
         if not isinstance(other, Moments):
             return NotImplemented
-        ours, theirs = self._rows.shape[1], other._rows.shape[1]
+        ours, theirs = self.rows.shape[1], other.rows.shape[1]
         if ours != theirs:
             raise ValueError(f"cannot merge the moments of {ours} channels with those of {theirs}")
-        backend = backend_for(self._rows)
-        parts = [backend.adopt(part._rows, "the other moments") for part in (self, other)]
+        backend = backend_for(self.rows)
+        parts = [backend.adopt(part.rows, "the other moments") for part in (self, other)]
         return type(self)(merge(backend, backend.stack_rows(parts)))
 
     def __radd__(self, other: int) -> Self:

@@ -14,10 +14,12 @@ from typing import IO, Any
 
 import numpy as np
 
+from sparsebn.conv.kernel_map import KernelMap
 from sparsebn.coo import SparseCOO
 from sparsebn.dtypes import dtype_name, numpy_dtype
 from sparsebn.grid import VoxelGrid
 from sparsebn.layer import BatchNorm
+from sparsebn.messages import warn
 
 FORMAT_VERSION = 1
 
@@ -113,12 +115,22 @@ def _opened(path: PathLike) -> Iterator[tuple[dict[str, Any], Mapping[str, Any]]
 
 def _pack_cloud(x: SparseCOO) -> Section:
     indices, values = x.on_host("save")
-    header = {
+    header: dict[str, Any] = {
         "shape": x.shape,
         "dtype": dtype_name(values.dtype),
         "channel_names": x.channel_names,
         "grid": x.grid and asdict(x.grid),
+        # A map follows from its geometry and the indices, so loading rebuilds it, safe to use.
+        "kmaps": [
+            (key, kmap.geometry)
+            for key, kmap in x.kmaps.items()
+            if isinstance(kmap, KernelMap) and isinstance(key, str | int) and kmap.fits(x)
+        ],
     }
+    if unsaved := len(x.kmaps) + len(x.indices_dict) - len(header["kmaps"]):
+        warn(
+            f"{unsaved} cached maps are not saved: only x's own KernelMaps with str or int keys are"
+        )
     stored = values.view(np.uint16) if header["dtype"] == "bfloat16" else values
     return header, {"indices": indices, "values": stored}
 
@@ -129,13 +141,16 @@ def _unpack_cloud(header: dict[str, Any], arrays: Mapping[str, Any]) -> SparseCO
         values = values.view(numpy_dtype("bfloat16"))
     if dtype_name(values.dtype) != header["dtype"]:
         raise ValueError(f"its values are {values.dtype}, but its header says {header['dtype']}")
-    return SparseCOO(
+    x = SparseCOO(
         arrays["indices"],
         values,
         header["shape"],
         grid=header["grid"] and VoxelGrid(**header["grid"]),
         channel_names=header["channel_names"],
     )
+    for key, (kernel, stride, padding, dilation, submanifold) in header["kmaps"]:
+        KernelMap.of(x, kernel, stride, padding, dilation, submanifold, key)
+    return x
 
 
 def _pack_layer(layer: BatchNorm) -> Section:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sparsebn as sb
-from tests.support import DTYPES, assert_same, draw_cloud
+from tests.support import DTYPES, ROOT, assert_same, draw_cloud
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, "int16"])
@@ -18,6 +18,28 @@ def test_a_cloud_round_trips_bit_for_bit(tmp_path, dtype):
         x.indices.tobytes(),
         x.values.tobytes(),
     )
+
+
+def test_kernel_maps_come_back(tmp_path):
+    x = draw_cloud(indices_dict={"theirs": object()})
+    sb.KernelMap.of(x, 3, submanifold=True, key="same")
+    sb.KernelMap.of(x, (2, 3, 1), 2, 1, 2, key=7)
+    with pytest.warns(RuntimeWarning, match="1 cached maps are not saved"):
+        sb.save(tmp_path / "x.npz", x)
+    back = sb.load(tmp_path / "x.npz").kmaps
+    assert repr(back) == repr(x.kmaps)
+    for key, kmap in x.kmaps.items():
+        assert_same(np.hstack(back[key].pairs), np.hstack(kmap.pairs))
+
+
+def test_format_1_still_opens():
+    path = ROOT / "tests" / "formats" / "version1.npz"
+    x, layer = sb.load(path), sb.load_layer(path)
+    assert (x.indices.tolist(), x.values.tolist()) == ([[0, 0], [0, 1], [0, 0], [0, 0]], [[1], [5]])
+    assert (x.dtype, x.channel_names) == (np.float16, ("höhe",))
+    assert x.grid == sb.VoxelGrid(0.5, (636_000, 0, 0))
+    assert x.kmaps["k"].geometry.kernel == (3, 3, 3)
+    assert (layer.momentum, layer.training, layer(x).values.tolist()) == (0.5, False, [[0], [1]])
 
 
 def test_a_layer_round_trips_alone_or_beside_a_cloud(tmp_path):

@@ -35,6 +35,10 @@ class PointCloud:
         }
         if missing := [axis for axis in AXES if axis not in self.fields]:
             raise ValueError(f"there is no {missing[0]} among the fields {list(self.fields)}")
+        if len({column.shape for column in self.fields.values()}) > 1 or self.fields["x"].ndim != 1:
+            raise ValueError("every field must have one value for each point")
+        if words := [axis for axis in AXES if self.fields[axis].dtype.kind not in "iuf"]:
+            raise ValueError(f"{words[0]} must hold numbers, not {self.fields[words[0]][:1]}")
         self.xyz = np.stack([self.fields[axis] for axis in AXES], axis=1, dtype=np.float64)
         self.dropped = 0
         if not np.isfinite(self.xyz).all():

@@ -32,6 +32,21 @@ class KernelMap:
     output_indices: NDArray[Any]
     pairs: Pairs
 
+    def __post_init__(self) -> None:
+        # A kernel scatters through these rows without looking, so they are checked and frozen.
+        limits = self.input_indices.shape[1], self.output_indices.shape[1]
+        for pair in self.pairs:
+            for rows, limit in zip(pair, limits, strict=True):
+                regular = (rows.dtype, rows.shape) == (np.int64, (pair[0].size,))
+                if not (regular and rows.flags.c_contiguous and (rows.view("u8") < limit).all()):
+                    raise ValueError("pairs must be equally long int64 arrays of existing rows")
+                rows.flags.writeable = False
+
+    def fits(self, x: SparseCOO) -> bool:
+        """Whether the map was built for x's sites, in their present order."""
+        indices = x.host_indices("a kernel map")
+        return self.shape == x.shape[:-1] and np.array_equal(self.input_indices, indices)
+
     @classmethod
     def of(
         cls,
@@ -56,7 +71,7 @@ class KernelMap:
                 raise ValueError(f"kmaps[{key!r}] is not a KernelMap: use another key")
             if cached.geometry != geometry:
                 raise ValueError(f"kmaps[{key!r}] was built for {cached.geometry}, not {geometry}")
-            if cached.shape != shape or not np.array_equal(cached.input_indices, indices):
+            if not cached.fits(x):
                 raise ValueError(f"kmaps[{key!r}] was built for other rows: use another key")
             return cached
 

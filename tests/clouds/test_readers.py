@@ -13,6 +13,16 @@ SAMPLES = {
     "aerial_pf8_extrabytes.laz": (37_805, 698094.206389, 6259935.11661, 99.113463034),
     "kitti_000000.bin": (125_635, 0.0857585056971, 0.124093580468, -1.03260765693),
     "nuscenes_lidar_top.pcd.bin": (34_688, 0.983292818082, -0.982176233375, -0.503400829164),
+    "lidar_source.ply": (69_792, 0.273276174151, -1.08598854697, -0.620300222768),
+    "lidar_target_big_endian.ply": (69_088, 0.323084260137, -0.978000290168, -0.628721925627),
+    "bun_zipper_res3.ply": (1889, -0.0260236936438, 0.0939279341387, 0.00866204807914),
+    "office1.pcd": (254_456, -0.182060137016, -0.12016792983, 4.01020457374),
+    "fragment.pcd": (113_662, 2.27219892233, 1.73894217085, 1.31530002392),
+    "lamppost.pcd": (1771, -10.1041607849, 0.0740047995483, -2.14474920039),
+    "ascii_packed_rgb.pcd": (213, 0.00906073838115, 0.15169854059, 0),
+    "car_cloud400.csv": (24_989, 0.527500165373, 0.332355039328, 3.90443886493),
+    "points_agisoft.xyz": (100, 665183.806181, 5648350.38101, 242.46723207),
+    "test.pts": (19, -18.5627465789, -21.7096131579, -1.19121278947),
 }
 
 
@@ -30,6 +40,16 @@ def test_las_fields_keep_their_names_and_types(clouds):
     assert {"intensity", "Intensity", "Colors_2", "classification"} <= cloud.fields.keys()
     assert (cloud.fields["gps_time"].dtype, cloud.fields["red"].dtype) == (np.float64, np.uint16)
     assert not {"classification", "return_number", "point_source_id"} & set(cloud.measurements())
+
+
+def test_the_samples_other_fields(clouds):
+    assert {path.name for path in clouds.iterdir()} == {*SAMPLES, "SOURCES.md"}
+    colours = ["red", "green", "blue"]
+    office = sb.read_points(clouds / "office1.pcd")
+    assert (office.dropped, list(office.fields)[3:]) == (307_200 - 254_456, colours)
+    assert list(sb.read_points(clouds / "test.pts").fields)[3:] == ["intensity", *colours]
+    assert list(sb.read_points(clouds / "points_agisoft.xyz").fields)[3:] == colours
+    assert list(sb.read_points(clouds / "car_cloud400.csv").fields)[3:] == ["nx", "ny", "nz"]
 
 
 def write_las(path, rows=500):

@@ -71,16 +71,11 @@ def spills(kernel):
 
 
 def loop_loads(kernel):
-    """The load instructions between a label and a jump back to it."""
+    """The load instructions in the blocks that LLVM's comments mark as part of a loop."""
     code = kernel.asm["amdgcn" if "amdgcn" in kernel.asm else "ptx"]
-    loops = re.findall(
-        r"^([.$]\w+):(?=(.*)(?:bra|branch)\S*\s+\1\b)", code, re.MULTILINE | re.DOTALL
-    )
-    return {
-        load
-        for _, body in loops
-        for load in re.findall(r"(?:ld\.global|(?:global|buffer)_load_)\S+", body)
-    }
+    blocks = re.split(r"^(?:\.LBB|\$L__BB|(?:;|//) %bb\.)", code, flags=re.MULTILINE)
+    loops = "".join(block for block in blocks if re.search("Loop Header|in Loop", block))
+    return set(re.findall(r"(?:ld\.global|(?:global|buffer)_load_)\S+", loops))
 
 
 def main(name):

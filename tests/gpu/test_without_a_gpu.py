@@ -12,9 +12,9 @@ pytest.importorskip("torch")
 pytest.importorskip("triton")
 
 # The oldest Triton that is supported, if CI has installed it beside the newest.
-VERSIONS = {"installed": ""} | {
-    "oldest": path for path in [os.environ.get("SPARSEBN_OLD_TRITON")] if path
-}
+VERSIONS = {"installed": ""}
+if "SPARSEBN_OLD_TRITON" in os.environ:
+    VERSIONS["oldest"] = os.environ["SPARSEBN_OLD_TRITON"]
 
 
 def run(version, *arguments, **environment):

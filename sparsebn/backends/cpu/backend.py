@@ -1,6 +1,5 @@
 """The CPU backend: picks each kernel's variant and gives it its scratch space."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from sparsebn.backends.cpu.gradients import (
 )
 from sparsebn.backends.cpu.moments import MOMENT_SUMS, measure
 from sparsebn.backends.cpu.normalize import LINE_ROWS, fit_line, normalize
-from sparsebn.backends.cpu.threads import Crew, crew_for
+from sparsebn.backends.cpu.threads import Crew, crew_for, thread_limit
 from sparsebn.backends.cpu.walk import Walk, plan
 from sparsebn.backends.interface import (
     BIAS,
@@ -48,8 +47,7 @@ _CACHE_BYTES = 24 << 20
 
 
 class CpuBackend(NumpyArrays):
-    def thread_limit(self) -> int:
-        return sys.maxsize
+    thread_limit = staticmethod(thread_limit)
 
     def moments(self, x: Array, layout: Layout, exact: bool) -> Array:
         walk = plan(layout, True)

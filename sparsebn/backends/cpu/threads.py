@@ -3,7 +3,9 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +36,27 @@ class _Pool(NamedTuple):
 
 _SOLO = Crew(1, 0, 0)
 _BUSY = ctypes.c_int64(0)
+
+
+class _Limit(threading.local):
+    threads = sys.maxsize
+
+
+_limit = _Limit()
+
+
+def thread_limit() -> int:
+    return _limit.threads
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """Keep this thread's calls on NumPy arrays off the pool."""
+    before, _limit.threads = _limit.threads, 1
+    try:
+        yield
+    finally:
+        _limit.threads = before
 
 
 def crew_for(chunks: int, elements: int, limit: int) -> Crew:

@@ -2,25 +2,41 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from sparsebn.clouds.cloud import PointCloud
+from sparsebn.clouds.readers.columns import columns_of, standardized
 from sparsebn.clouds.readers.las import read_las
+from sparsebn.clouds.readers.npy import read_npy
+from sparsebn.clouds.readers.pcd import read_pcd
+from sparsebn.clouds.readers.ply import read_ply
 from sparsebn.clouds.readers.raw import read_raw
+from sparsebn.clouds.readers.text import read_text
 
-READERS = {".las": read_las, ".laz": read_las, ".bin": read_raw}
+READERS = {
+    **dict.fromkeys((".las", ".laz"), read_las),
+    ".ply": read_ply,
+    ".pcd": read_pcd,
+    ".bin": read_raw,
+    ".npy": read_npy,
+    **dict.fromkeys((".xyz", ".csv", ".txt", ".pts"), read_text),
+}
 
 
-def read_points(source: str | os.PathLike[str], *, columns: int | None = None) -> PointCloud:
-    """Read a LAS, LAZ, KITTI or nuScenes file.
+def read_points(source: Any, *, columns: int | None = None) -> PointCloud:
+    """Read a LAS, LAZ, PLY, PCD, `.bin`, `.npy` or text file, or take a DataFrame or an array.
 
     `columns` is the number of float32 values for each point of a `.bin` file, which has no header.
     It is needed only where the contents do not tell.
     """
+    if not isinstance(source, str | os.PathLike):
+        return PointCloud(standardized(columns_of(source)))
     path = Path(source)
     reader = READERS.get(path.suffix.lower())
     if reader is None:
         raise ValueError(f"cannot read {path}: its extension must be one of {', '.join(READERS)}")
     try:
-        return PointCloud(read_raw(path, columns) if reader is read_raw else reader(path))
+        fields = read_raw(path, columns) if reader is read_raw else reader(path)
+        return PointCloud(standardized(fields))
     except ValueError as error:
         raise ValueError(f"cannot read {path}: {error}") from error

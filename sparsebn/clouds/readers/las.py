@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from sparsebn.clouds.readers.columns import Columns, named
 from sparsebn.extras import require
 
 # Reading in pieces keeps a header that claims too many points from claiming the memory too.
 _PIECE_BYTES = 64 << 20
 
 
-def read_las(path: Path) -> dict[str, NDArray[Any]]:
+def read_las(path: Path) -> Columns:
     laspy, lazrs = require("laspy", "io"), require("lazrs", "io")
     try:
         with laspy.open(path, read_evlrs=False) as file:
@@ -24,17 +24,11 @@ def read_las(path: Path) -> dict[str, NDArray[Any]]:
     except (laspy.LaspyException, lazrs.LazrsError, struct.error) as error:
         raise ValueError(f"it is truncated, damaged or not LAS ({error})") from error
 
-    joined = np.concatenate(records or [np.empty(0, header.point_format.dtype())])
+    records = records or [np.empty(0, header.point_format.dtype())]
+    joined = records[0] if len(records) == 1 else np.concatenate(records)
     points = laspy.ScaleAwarePointRecord(joined, header.point_format, header.scales, header.offsets)
-    fields = {}
-    for name in header.point_format.dimension_names:
-        name = name.lower() if name in ("X", "Y", "Z") else name  # Lower case is scaled.
-        column = np.asarray(points[name])
-        if column.ndim == 1:
-            fields[name] = column
-        else:
-            fields |= {f"{name}_{position}": part for position, part in enumerate(column.T)}
-    return fields
+    _, _, _, *others = header.point_format.dimension_names  # X, Y and Z are unscaled integers.
+    return named((name, np.asarray(points[name])) for name in ("x", "y", "z", *others))
 
 
 def _check_length(header: Any, file_bytes: int) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsebn.clouds.readers.columns import Columns, unnamed
+
 _NAMES = {4: ["x", "y", "z", "reflectance"], 5: ["x", "y", "z", "intensity", "ring"]}
 
 
-def read_raw(path: Path, columns: int | None = None) -> dict[str, NDArray[Any]]:
+def read_raw(path: Path, columns: int | None = None) -> Columns:
     size = path.stat().st_size
     if size == 0:
         raise ValueError("it is empty")
@@ -20,8 +22,8 @@ def read_raw(path: Path, columns: int | None = None) -> dict[str, NDArray[Any]]:
         raise ValueError(f"columns is {columns}, but x, y and z alone take 3")
     if size % (4 * columns):
         raise ValueError(f"it is truncated: {size:,} bytes are not whole rows of {columns} float32")
-    names = _NAMES.get(columns, ["x", "y", "z", *(f"column_{n}" for n in range(3, columns))])
-    return dict(zip(names, numbers.reshape(-1, columns).T, strict=True))
+    fields = list(numbers.reshape(-1, columns).T)
+    return dict(zip(_NAMES[columns], fields, strict=True)) if columns in _NAMES else unnamed(fields)
 
 
 def _recognize(numbers: NDArray[Any]) -> int:

@@ -1,0 +1,16 @@
+"""NumPy's `.npy`: a structured array, or a matrix that starts with x, y and z."""
+
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from sparsebn.clouds.readers.columns import Columns, columns_of
+
+
+def read_npy(path: Path) -> Columns:
+    try:  # Mapping checks the header's claims against the file before any memory is taken.
+        mapped = np.lib.format.open_memmap(path, "r")
+    except (ValueError, OverflowError, SyntaxError, TokenError, TypeError) as error:
+        raise ValueError(f"it is truncated, pickled or not .npy ({error})") from error
+    return columns_of(np.array(mapped))

@@ -1,0 +1,145 @@
+"""The two passes as Dask graphs."""
+
+from typing import Any, NamedTuple
+
+import dask
+import dask.array as da
+import numpy as np
+
+from sparsebn import core, functional
+from sparsebn.arguments import channel_axis
+from sparsebn.backends.cpu.threads import single_threaded
+from sparsebn.backends.interface import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT, Update
+from sparsebn.dtypes import numpy_dtype, precision_of
+from sparsebn.dask.reload import again_after
+from sparsebn.functional import BatchNormResult
+from sparsebn.moments import Moments
+
+_FAN_IN = 8
+
+
+def moments(x: Any, data_layout: str = "NHWC") -> Any:
+    """The `Moments` of a Dask array, as a Delayed."""
+    x = _whole_channels(x, channel_axis(data_layout))
+    parts = [_task(_block_moments)(block, data_layout) for block in x.to_delayed().ravel()]
+    while len(parts) > 1:
+        parts = [_task(sum)(parts[at : at + _FAN_IN]) for at in range(0, len(parts), _FAN_IN)]
+    return parts[0]
+
+
+def batch_norm(
+    x: Any,
+    mean: Any = None,
+    variance: Any = None,
+    scale: Any = None,
+    bias: Any = None,
+    is_test: bool = False,
+    momentum: float = 0.9,
+    epsilon: float = 1e-5,
+    data_layout: str = "NHWC",
+    use_global_stats: bool = False,
+    trainable_statistics: bool = False,
+    *,
+    activation: str | None = None,
+    residual: Any = None,
+    unbiased: bool = False,
+    dtype: Any = None,
+) -> BatchNormResult:
+    """`sparsebn.batch_norm`, lazily: the first five results are Dask arrays. There is no gradient.
+
+    `dtype` narrows `y`, in place of `out`. Blocks that are computed independently, as from
+    one file each, are computed once for each pass, so that they need not stay in memory.
+    """
+    axis = channel_axis(data_layout)
+    x = _whole_channels(x, axis)
+    # Copies, since the caller may change them before anything is computed.
+    vectors = [None if v is None else np.array(v) for v in (mean, variance, scale, bias)]
+    no_rows = np.empty((0, x.shape[axis]), x.dtype)
+    settings = is_test, momentum, epsilon, "NC", use_global_stats, trainable_statistics
+    checked = functional.batch_norm(no_rows, *vectors, *settings, activation=activation)
+    dtype = numpy_dtype(precision_of(x.dtype if dtype is None else dtype, "dtype").name)
+    residuals = [] if residual is None else [_like(x, _whole_channels(residual, axis))]
+
+    if checked.reserve_space.batch_statistics:
+        total = moments(x, data_layout)
+        update = Update(float(momentum), 1 - float(momentum), bool(unbiased), False)
+        reported = _task(_report)(no_rows, vectors, epsilon, update, total)
+        rows = da.from_delayed(reported, (4, no_rows.shape[1]), checked.saved_mean.dtype)
+        used = total.mean, total.variance
+        x = again_after(x, total)
+    else:
+        rows, used = da.from_array(np.stack(checked[1:5])), vectors[:2]
+
+    recipe = _task(_Recipe)(*used, *vectors[2:], epsilon, data_layout, activation, dtype)
+    axes = tuple(range(x.ndim))
+    arrays = [item for array in (x, *residuals) for item in (array, axes)]
+    meta = np.empty((0,) * x.ndim, dtype)
+    y = da.blockwise(_normalize, axes, recipe, None, *arrays, meta=meta, align_arrays=False)
+    return BatchNormResult(y, rows[0], rows[1], rows[2], rows[3], checked.reserve_space)
+
+
+class _Recipe(NamedTuple):
+    mean: Any
+    variance: Any
+    scale: Any
+    bias: Any
+    epsilon: float
+    data_layout: str
+    activation: str | None
+    dtype: Any
+
+
+class _Elsewhere(NamedTuple):
+    """Peers that hold all the rows."""
+
+    total: Moments
+
+    def gather(self, moments: Any) -> Any:
+        return self.total.rows
+
+    def add(self, sums: Any) -> Any:
+        raise TypeError("batch norm on a Dask array has no gradient")
+
+
+def _task(function: Any) -> Any:
+    return dask.delayed(function, pure=True)
+
+
+def _block_moments(block: Any, data_layout: str) -> Moments:
+    with single_threaded():
+        return Moments.of(block, data_layout)
+
+
+def _report(
+    no_rows: Any, vectors: list[Any], epsilon: float, update: Update, total: Moments
+) -> Any:
+    mean, variance, scale, bias = vectors
+    _, report, _ = core.forward(
+        no_rows, -1, mean, variance, scale, bias, epsilon, update, peers=_Elsewhere(total)
+    )
+    return report[[MEAN_OUT, VARIANCE_OUT, USED_MEAN, USED_INVSTD]]
+
+
+def _normalize(recipe: _Recipe, block: Any, residual: Any = None) -> Any:
+    *vectors, epsilon, data_layout, activation, dtype = recipe
+    out = None if dtype == block.dtype else np.empty(block.shape, dtype)
+    options = {"activation": activation, "residual": residual, "out": out}
+    with single_threaded():
+        return functional.batch_norm(block, *vectors, True, 0, epsilon, data_layout, **options).y
+
+
+def _whole_channels(x: Any, axis: int) -> Any:
+    x = da.asarray(x)
+    precision_of(x.dtype, "x")
+    if x.ndim < 2 or np.isnan(x.shape[axis]):
+        raise ValueError(f"x has shape {x.shape}, but needs rows and a known number of channels")
+    return x if x.numblocks[axis] == 1 else x.rechunk({axis: -1})
+
+
+def _like(x: Any, residual: Any) -> Any:
+    """The residual in x's blocks. Where their sizes are unknown, each block checks its own."""
+    if residual.shape == x.shape and not np.isnan(x.size):
+        return residual.rechunk(x.chunks)
+    if not (np.isnan(x.size) or np.isnan(residual.size)) or residual.numblocks != x.numblocks:
+        raise ValueError(f"residual has chunks {residual.chunks}, but x has {x.chunks}")
+    return residual
