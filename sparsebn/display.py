@@ -45,7 +45,10 @@ def result_html(result: BatchNormResult) -> str:
 
 def _facts(x: Any) -> dict[str, Any]:
     values = values_in(x)
-    facts = {"shape": tuple(x.shape), "values": f"{dtype_name(values.dtype)}, {_size(values)}"}
+    facts: dict[str, Any] = {
+        "shape": tuple(x.shape),
+        "values": f"{dtype_name(values.dtype)}, {_size(values)}",
+    }
     if isinstance(x, SparseCOO):
         facts |= {
             "rows": f"{x.nnz:,}",

@@ -48,3 +48,13 @@ def test_manual(page, tmp_path, monkeypatch):
             example = doctest.DocTestParser().get_doctest(block, names, page.name, None, 0)
             assert runner.run(example, clear_globs=False).failed == 0
             names = example.globs
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks(path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    notebook = nbformat.read(path, as_version=4)
+    stored = [len(cell.get("outputs", ())) > 0 for cell in notebook.cells]
+    nbclient.NotebookClient(notebook, timeout=300).execute()
+    assert any(stored)
+    assert [len(cell.get("outputs", ())) > 0 for cell in notebook.cells] == stored

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from sparsebn.coo import SparseCOO
 from sparsebn.extras import require
 
-_MAX_PIXELS, _MIN_PIXELS = 700, 60
+_MAX_PIXELS, _MIN_PIXELS = 400, 60
 _QUANTILES = (0, 25, 50, 75, 100)
 
 
@@ -78,7 +78,7 @@ def _from_above(
 ) -> tuple[NDArray[Any], tuple[float, ...]]:
     """An image of the highest site over each pixel, and its extent."""
     low, high = (np.array([end(sites[:, 0]), end(sites[:, 1])]) for end in (np.min, np.max))
-    across = np.clip(2 * np.sqrt(len(sites)), _MIN_PIXELS, _MAX_PIXELS)
+    across = np.clip(1.2 * np.sqrt(len(sites)), _MIN_PIXELS, _MAX_PIXELS)
     pixel = step * max(1, np.ceil((high - low).max() / across / step))  # Whole voxels: no moiré.
     corner = low - step / 2
     width, height = ((high - corner) // pixel).astype(int) + 1

@@ -22,7 +22,7 @@ def fold_batch_norm(
     mean, variance, scale, shift, epsilon = _inference_parameters(bn)
     weight = weight.detach() if is_tensor(weight) else np.asarray(weight)
     axis = _checked_axis(tuple(weight.shape), len(mean), out_axis)
-    frozen = {"is_test": True, "epsilon": epsilon}
+    frozen: dict[str, Any] = {"is_test": True, "epsilon": epsilon}
 
     # Both are the layer itself: on the weight without its shifts, and on the bias as one row.
     zeros = np.zeros(len(mean))

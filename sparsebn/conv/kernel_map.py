@@ -37,7 +37,7 @@ class KernelMap:
         limits = self.input_indices.shape[1], self.output_indices.shape[1]
         for pair in self.pairs:
             for rows, limit in zip(pair, limits, strict=True):
-                regular = (rows.dtype, rows.shape) == (np.int64, (pair[0].size,))
+                regular = rows.dtype == np.int64 and rows.shape == (pair[0].size,)
                 if not (regular and rows.flags.c_contiguous and (rows.view("u8") < limit).all()):
                     raise ValueError("pairs must be equally long int64 arrays of existing rows")
                 rows.flags.writeable = False

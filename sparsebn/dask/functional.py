@@ -10,8 +10,8 @@ from sparsebn import core, functional
 from sparsebn.arguments import channel_axis
 from sparsebn.backends.cpu.threads import single_threaded
 from sparsebn.backends.interface import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT, Update
-from sparsebn.dtypes import numpy_dtype, precision_of
 from sparsebn.dask.reload import again_after
+from sparsebn.dtypes import numpy_dtype, precision_of
 from sparsebn.functional import BatchNormResult
 from sparsebn.moments import Moments
 
@@ -53,10 +53,11 @@ def batch_norm(
     axis = channel_axis(data_layout)
     x = _whole_channels(x, axis)
     # Copies, since the caller may change them before anything is computed.
-    vectors = [None if v is None else np.array(v) for v in (mean, variance, scale, bias)]
+    vectors: Any = [None if v is None else np.array(v) for v in (mean, variance, scale, bias)]
     no_rows = np.empty((0, x.shape[axis]), x.dtype)
-    settings = is_test, momentum, epsilon, "NC", use_global_stats, trainable_statistics
-    checked = functional.batch_norm(no_rows, *vectors, *settings, activation=activation)
+    flags = use_global_stats, trainable_statistics
+    arguments: Any = *vectors, is_test, momentum, epsilon, "NC", *flags
+    checked = functional.batch_norm(no_rows, *arguments, activation=activation)
     dtype = numpy_dtype(precision_of(x.dtype if dtype is None else dtype, "dtype").name)
     residuals = [] if residual is None else [_like(x, _whole_channels(residual, axis))]
 
@@ -121,11 +122,13 @@ def _report(
 
 
 def _normalize(recipe: _Recipe, block: Any, residual: Any = None) -> Any:
-    *vectors, epsilon, data_layout, activation, dtype = recipe
+    mean, variance, scale, bias, epsilon, layout, activation, dtype = recipe
     out = None if dtype == block.dtype else np.empty(block.shape, dtype)
-    options = {"activation": activation, "residual": residual, "out": out}
+    frozen: Any = mean, variance, scale, bias, True, 0.0, epsilon, layout
     with single_threaded():
-        return functional.batch_norm(block, *vectors, True, 0, epsilon, data_layout, **options).y
+        return functional.batch_norm(
+            block, *frozen, activation=activation, residual=residual, out=out
+        ).y
 
 
 def _whole_channels(x: Any, axis: int) -> Any:

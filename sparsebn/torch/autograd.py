@@ -87,7 +87,7 @@ class _BatchNorm(torch.autograd.Function):
 
 
 # Function.apply's Python wrapper is there for vmap, which takes another route.
-_apply = super(torch.autograd.Function, _BatchNorm).apply  # type: ignore[attr-defined]
+_apply: Any = super(torch.autograd.Function, _BatchNorm).apply
 
 
 def differentiable_backward(

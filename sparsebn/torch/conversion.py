@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from sparsebn.torch.layers import BatchNorm, Layer, SyncBatchNorm, keep_synchronized
+from sparsebn.torch.layers import BatchNorm, SyncBatchNorm, keep_synchronized
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -40,15 +40,15 @@ def _is_plain(module: nn.Module, *classes: type[nn.Module]) -> bool:
     return any(isinstance(module, cls) and type(module).forward is cls.forward for cls in classes)
 
 
-def _become(module: Any, ours: type[Layer]) -> None:
-    original = getattr(module, "_converted_from", type(module))
+def _become(module: Any, ours: Any) -> None:
+    original: Any = getattr(module, "_converted_from", type(module))
     is_stock = original in (*_SYNCHRONIZABLE, nn.SyncBatchNorm)
     module.__class__ = ours if is_stock else _blend(ours, original)
     module.widen_running_statistics()
 
 
 @cache
-def _blend(ours: type[Layer], original: type) -> Any:
+def _blend(ours: Any, original: Any) -> Any:
     """Our forward for a user's subclass, which keeps all else that it overrides."""
 
     def reduce(self: Any, _protocol: int) -> tuple[Any, ...]:
@@ -58,5 +58,5 @@ def _blend(ours: type[Layer], original: type) -> Any:
     return type(original.__name__, (ours, original), members)
 
 
-def _new_blend(ours: type[Layer], original: type) -> Any:
+def _new_blend(ours: Any, original: Any) -> Any:
     return object.__new__(_blend(ours, original))

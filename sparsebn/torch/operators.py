@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo  # The public one imports the whole compiler.
 
 from sparsebn import core
 from sparsebn.backends.interface import TABLE_ROWS
@@ -22,7 +23,7 @@ def batch_norm(x: Tensor, weight: Any, bias: Any, residual: Any, call: Call) -> 
     return y
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _outside_the_graph(*arguments: Any) -> Any:
     return autograd.batch_norm(*arguments)
 

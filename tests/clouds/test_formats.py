@@ -60,12 +60,21 @@ def test_text_as_people_save_it(tmp_path, style):
         (ROWS + "1,2,3,4,5\n", "Expected 4 fields in line 3"),
         (ROWS + "1,oops,3,4\n", "point 3, column 2 holds 'oops'"),
         ("1,234;5,678;9,012\n", "decimals or thousands"),
+        ("x,y,z\n1,,3\n4,5,6\n", "its first row, '1,,3', does not hold three numbers"),
+        ("1,2,3,4x\n" + ROWS, "point 1, column 4 holds '4x'"),
         (ROWS.encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_unclear_text_names_the_cause(tmp_path, content, cause):
     with pytest.raises(ValueError, match=cause):
         read(tmp_path, "points.txt", content)
+
+
+def test_spreadsheet_errors_are_missing_values_not_comments(tmp_path):
+    cloud = read(
+        tmp_path, "points.csv", "x,y,z,i,empty\n" + (ROWS + "#N/A,1,2,3\n").replace("\n", ",\n")
+    )
+    assert (cloud.xyz.tolist(), cloud.dropped, list(cloud.fields)[3:]) == (XYZ, 1, ["i", "empty"])
 
 
 def pcd(encoding, points=2):

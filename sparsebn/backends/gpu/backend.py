@@ -133,7 +133,7 @@ class GpuBackend(DeviceTensors):
 
 
 def _source(table: Array) -> tuple[Source, float]:
-    others, epsilon = vars(table).pop("pending", ((None,) * 5, 0.0))
+    others, epsilon = table.__dict__.pop("pending", ((None,) * 5, 0.0))
     return Source(table, *others), epsilon
 
 

@@ -29,7 +29,7 @@ def read_pcd(path: Path) -> Columns:
             points = int(header["WIDTH"][0]) * int(header.get("HEIGHT", "1")[0])
             if int(header.get("POINTS", [points])[0]) != points or points < 0 or not row.itemsize:
                 raise ValueError("POINTS is not WIDTH times HEIGHT")
-            if len(row) != len(names):
+            if len(header["TYPE"]) != len(names):
                 raise ValueError("FIELDS and TYPE do not agree")
         except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"its PCD header is incomplete or damaged ({error!r})") from error

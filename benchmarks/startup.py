@@ -1,0 +1,28 @@
+"""The first call in a fresh process, import included, with the compile cache empty and full."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+from benchmarks.harness import Contender
+
+FIRST_CALL = "import numpy, sparsebn; sparsebn.batch_norm(numpy.ones((100_000, 4), 'float32'))"
+
+
+def seconds(cache: str) -> float:
+    start = time.perf_counter()
+    environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+    subprocess.run([sys.executable, "-c", FIRST_CALL], env=environment, check=True)
+    return time.perf_counter() - start
+
+
+def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
+    rounds = []
+    for _ in range(1 if quick else 3):
+        with tempfile.TemporaryDirectory() as cache:
+            rounds.append((seconds(cache), seconds(cache)))
+    cold, warm = map(statistics.median, zip(*rounds, strict=True))
+    print(f"nothing cached: {cold:.1f} s (target 4 s); cached: {warm:.2f} s (target 1 s)")
