@@ -53,7 +53,5 @@ def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
                         seconds_for(expression, folder, tiles) for _ in range(3)
                     )
                     peak = max(client.run(peak_megabytes).values())
-                print(
-                    f"{tiles:4} tiles, {label:8} {times[label]:6.2f} s, worker's peak {peak:5.0f} MB"
-                )
+                print(f"{tiles:4} tiles, {label:8} {times[label]:6.2f} s, peak {peak:5.0f} MB")
             print(f"{tiles:4} tiles: {times['Dask'] / times['sparsebn']:.2f}x (target 3x)")

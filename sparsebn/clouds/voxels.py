@@ -165,17 +165,25 @@ def _fit_grid(
 @Kernel
 def _find_bounds(points: Matrix, bounds: Table) -> int:
     """Fill in the lowest and highest coordinates, and count the points that are not finite."""
+    if len(points) == 0:
+        return 0
     unplaced = 0
+    low = high = (points[0, 0], points[0, 1], points[0, 2])
     for point in range(len(points)):
-        zero_if_finite = 0.0
-        for axis in range(3):
-            value = points[point, axis]
-            zero_if_finite += value - value
-            if point == 0 or value < bounds[0, axis]:
-                bounds[0, axis] = value
-            if point == 0 or value > bounds[1, axis]:
-                bounds[1, axis] = value
-        unplaced += zero_if_finite != 0
+        x, y, z = points[point, 0], points[point, 1], points[point, 2]
+        unplaced += (x - x) + (y - y) + (z - z) != 0
+        low = (
+            x if x < low[0] else low[0],
+            y if y < low[1] else low[1],
+            z if z < low[2] else low[2],
+        )
+        high = (
+            x if x > high[0] else high[0],
+            y if y > high[1] else high[1],
+            z if z > high[2] else high[2],
+        )
+    bounds[0, 0], bounds[0, 1], bounds[0, 2] = low
+    bounds[1, 0], bounds[1, 1], bounds[1, 2] = high
     return unplaced
 
 
