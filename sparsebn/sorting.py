@@ -1,27 +1,91 @@
-"""Sorts sites by their keys: their row-major numbers in a grid."""
+"""Groups and sorts sites by their keys: their row-major numbers in a grid.
+
+A hash table finds the distinct keys, and a radix sort orders only those. `np.unique` sorts every
+key, which takes several times as long.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsebn.backends.cpu.compiler import Integers, Kernel, inlined
+
 Keys = NDArray[np.int64]
 
-
-def sort_keys(keys: Keys, limit: int) -> tuple[Keys, Keys]:
-    """Keys below `limit` in stable order, and the place each came from. `keys` is overwritten."""
-    bits = len(keys).bit_length()
-    if limit << bits >= 2**63:
-        order = np.argsort(keys, kind="stable")
-        return keys[order], order
-    # With its place in the low bits, a key sorts several times faster than by argsort.
-    keys <<= bits
-    keys |= np.arange(len(keys))
-    keys.sort()
-    order = keys & ((1 << bits) - 1)
-    keys >>= bits
-    return keys, order
+_FIRST_TABLE_BITS = 17
+_DIGIT_BITS = 11
+_GOLDEN = -0x61C8864680B583EB  # 2**64 over the golden ratio, as an int64.
 
 
-def first_of_each(sorted_keys: Keys) -> NDArray[np.bool]:
-    is_first = np.ones(len(sorted_keys), bool)
-    np.not_equal(sorted_keys[1:], sorted_keys[:-1], out=is_first[1:])
-    return is_first
+def distinct(keys: Keys) -> tuple[Keys, Keys]:
+    """The distinct keys in order, and each key's place among them. `keys` is overwritten."""
+    if (keys[1:] > keys[:-1]).all():
+        return keys, np.arange(len(keys))
+    found = np.empty(len(keys), np.int64)
+    bits, done, count = min(_FIRST_TABLE_BITS, len(keys).bit_length() + 1), 0, 0
+    while done < len(keys):
+        table = np.zeros(1 << bits, np.int64)
+        done, count = _number_keys[()](keys, done, found, count, table, bits)
+        bits += 2
+
+    found, origins = found[:count], np.arange(count)
+    spare_keys, spare_origins = np.empty((2, count), np.int64)
+    for shift in range(0, int(found.max()).bit_length(), _DIGIT_BITS):
+        starts = np.zeros(1 << _DIGIT_BITS, np.int64)
+        _sort_by_digit[()](found, origins, shift, starts, spare_keys, spare_origins)
+        found, origins, spare_keys, spare_origins = spare_keys, spare_origins, found, origins
+    places = spare_origins
+    places[origins] = np.arange(count)
+    return found, places.take(keys, out=keys, mode="wrap")
+
+
+@Kernel
+def _number_keys(
+    keys: Integers, start: int, found: Integers, count: int, table: Integers, bits: int
+) -> tuple[int, int]:
+    """Replace keys by their places in `found`, until the table is half full. Says where."""
+    for place in range(count):
+        table[_slot(found[place], found, table, bits)] = place + 1
+    for position in range(start, len(keys)):
+        slot = _slot(keys[position], found, table, bits)
+        if table[slot] == 0:
+            if 2 * count >= len(table):
+                return position, count
+            found[count] = keys[position]
+            count += 1
+            table[slot] = count
+        keys[position] = table[slot] - 1
+    return len(keys), count
+
+
+@inlined
+def _slot(key: int, found: Integers, table: Integers, bits: int) -> int:
+    """The slot that holds the key's place plus one, or the empty one where it would go."""
+    mask = len(table) - 1
+    slot = (key * _GOLDEN >> (64 - bits)) & mask
+    while table[slot] != 0 and found[table[slot] - 1] != key:
+        slot = (slot + 1) & mask
+    return slot
+
+
+@Kernel
+def _sort_by_digit(
+    keys: Integers,
+    origins: Integers,
+    shift: int,
+    starts: Integers,
+    sorted_keys: Integers,
+    sorted_origins: Integers,
+) -> None:
+    mask = len(starts) - 1
+    for position in range(len(keys)):
+        starts[keys[position] >> shift & mask] += 1
+    total = 0
+    for digit in range(len(starts)):
+        starts[digit], total = total, total + starts[digit]
+    for position in range(len(keys)):
+        digit = keys[position] >> shift & mask
+        sorted_keys[starts[digit]], sorted_origins[starts[digit]] = (
+            keys[position],
+            origins[position],
+        )
+        starts[digit] += 1

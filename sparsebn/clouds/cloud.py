@@ -39,13 +39,11 @@ class PointCloud:
             raise ValueError("every field must have one value for each point")
         if words := [axis for axis in AXES if self.fields[axis].dtype.kind not in "iuf"]:
             raise ValueError(f"{words[0]} must hold numbers, not {self.fields[words[0]][:1]}")
-        self.xyz = np.stack([self.fields[axis] for axis in AXES], axis=1, dtype=np.float64)
-        self.dropped = 0
-        if not np.isfinite(self.xyz).all():
-            placed = np.isfinite(self.xyz).all(axis=1)
-            self.dropped = int(np.count_nonzero(~placed))
-            self.xyz = self.xyz[placed]
+        placed = np.logical_and.reduce([np.isfinite(self.fields[axis]) for axis in AXES])
+        self.dropped = len(placed) - int(np.count_nonzero(placed))
+        if self.dropped:
             self.fields = {name: column[placed] for name, column in self.fields.items()}
+        self.xyz = np.stack([self.fields[axis] for axis in AXES], axis=1, dtype=np.float64)
 
     def __len__(self) -> int:
         return len(self.xyz)

@@ -1,11 +1,11 @@
 """Averages point features over the voxels of a grid.
 
-Each point gets its voxel's row-major number as a key. Sorting the keys groups the points, and
-leaves the voxels in lexicographic order.
+Each point gets its voxel's row-major number as a key. Sorting the distinct keys leaves the
+voxels in lexicographic order.
 """
 
 from collections.abc import Iterable
-from math import floor, inf, log10, prod
+from math import floor, inf, isfinite, log10, prod
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -17,7 +17,7 @@ from sparsebn.coo import SparseCOO
 from sparsebn.dtypes import FLOAT32, FLOAT64, PRECISIONS, dtype_name, is_real
 from sparsebn.grid import VoxelGrid
 from sparsebn.messages import list_channels
-from sparsebn.sorting import first_of_each, sort_keys
+from sparsebn.sorting import distinct
 
 _VOXELS_ACROSS = 1000
 
@@ -88,15 +88,13 @@ def voxelize(
     grid, lattice, shape = _fit_grid(bounds, voxel_size, origin, occupied=len(points) > 0)
     keys = np.empty(len(points), np.int64)
     _number_cells[points.dtype](points, lattice, shape[1], shape[2], keys)
-    keys, order = sort_keys(keys, prod(shape))
+    keys, inverse = distinct(keys)
 
-    voxels = np.count_nonzero(first_of_each(keys))
-    indices = np.zeros((4, voxels), np.int32 if max(shape) < 2**31 else np.int64)
-    means = np.empty((voxels, matrix.shape[1]), matrix.dtype)
-    inverse = np.empty(len(points) if return_inverse else 0, np.int64)
-    finite = _average[matrix.dtype, means.dtype, indices.dtype](
-        keys, order, matrix, means, indices, inverse, shape[1], shape[2]
-    )
+    indices = np.zeros((4, len(keys)), np.int32 if max(shape) < 2**31 else np.int64)
+    _locate[indices.dtype](keys, shape[1], shape[2], indices)
+    means = np.empty((len(keys), matrix.shape[1]), matrix.dtype)
+    sums = np.zeros((len(keys), matrix.shape[1] + 1))
+    finite = _average[matrix.dtype, means.dtype](inverse, matrix, sums, means)
     full_shape = (1, *shape, matrix.shape[1])
     x = SparseCOO(indices, means, full_shape, grid=grid, channel_names=names).astype(dtype)
     if not finite:
@@ -198,33 +196,31 @@ def _number_cells(points: Matrix, lattice: Table, ny: int, nz: int, keys: Intege
 
 
 @Kernel
-def _average(
-    keys: Integers,
-    order: Integers,
-    features: Matrix,
-    means: Matrix,
-    indices: Matrix,
-    inverse: Integers,
-    ny: int,
-    nz: int,
-) -> bool:
-    """Fill in each voxel's index and means, and say whether all the means are finite."""
-    zero_if_finite = 0.0
-    stop = 0
-    for voxel in range(len(means)):
-        start, key = stop, keys[stop]
-        while stop < len(keys) and keys[stop] == key:
-            if len(inverse):
-                inverse[order[stop]] = voxel
-            stop += 1
-        column, indices[3, voxel] = divmod(key, nz)
-        indices[1, voxel], indices[2, voxel] = divmod(column, ny)
-        for channel in range(features.shape[1]):
-            # About the first point, so that a constant stays exactly constant.
-            first, total = np.float64(features[order[start], channel]), 0.0
-            for member in range(start + 1, stop):
-                total += features[order[member], channel] - first
-            mean = first + total / (stop - start)
-            means[voxel, channel] = mean
-            zero_if_finite += mean - mean
-    return zero_if_finite == 0
+def _locate(keys: Integers, ny: int, nz: int, indices: Matrix) -> None:
+    for voxel in range(len(keys)):
+        column, indices[3, voxel] = divmod(np.uint64(keys[voxel]), np.uint64(nz))
+        indices[1, voxel], indices[2, voxel] = divmod(column, np.uint64(ny))
+
+
+@Kernel
+def _average(voxels: Integers, features: Matrix, sums: Table, means: Matrix) -> bool:
+    """Fill in the means, and say whether all are finite. The last column of `sums` counts.
+
+    Sums are about each voxel's first point, so that a constant stays exactly constant.
+    """
+    channels = features.shape[1]
+    for point in range(len(voxels)):
+        voxel = np.uint64(voxels[point])  # Unsigned, it needs no check for counting from the end.
+        if sums[voxel, channels] == 0:
+            for channel in range(channels):
+                means[voxel, channel] = features[point, channel]
+        else:
+            for channel in range(channels):
+                sums[voxel, channel] += np.float64(features[point, channel]) - means[voxel, channel]
+        sums[voxel, channels] += 1
+    finite = True
+    for row in range(len(means)):
+        for channel in range(channels):
+            means[row, channel] += sums[row, channel] / sums[row, channels]
+            finite &= isfinite(means[row, channel])
+    return finite

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from sparsebn.backends.cpu.compiler import Integers, Kernel
 from sparsebn.conv.geometry import Geometry, PerAxis
 from sparsebn.coo import SparseCOO
-from sparsebn.sorting import Keys, first_of_each, sort_keys
+from sparsebn.sorting import Keys, distinct
 
 MAX_TAPS = 1 << 16
 MAX_PAIRS = 1 << 31
@@ -114,10 +114,9 @@ def _row_major_steps(shape: tuple[int, ...]) -> Keys:
 
 def _submanifold_pairs(indices: NDArray[Any], shape: tuple[int, ...], geometry: Geometry) -> Pairs:
     """A tap shifts every key by the same amount, so one merge of sorted keys finds its pairs."""
-    padded = _padded(shape, geometry)
-    steps = _row_major_steps(padded)
-    keys, order = sort_keys((indices * steps[:, None]).sum(axis=0), prod(padded))
-    if not first_of_each(keys).all():
+    steps = _row_major_steps(_padded(shape, geometry))
+    keys, places = distinct((indices * steps[:, None]).sum(axis=0))
+    if len(keys) < len(places):
         raise ValueError(
             "x has repeated sites, which a submanifold convolution cannot keep apart: "
             "use x.coalesce()"
@@ -125,7 +124,8 @@ def _submanifold_pairs(indices: NDArray[Any], shape: tuple[int, ...], geometry: 
 
     taps = np.array(list(np.ndindex(geometry.kernel)))
     shifts = ((taps * geometry.dilation - geometry.padding) @ steps[1:]).tolist()
-    rows = np.arange(len(keys))
+    rows, order = np.arange(len(keys)), np.empty_like(places)
+    order[places] = rows
     found = {0: (rows, rows)}
     ahead, behind = np.empty((2, len(keys) + 1), np.int64)
     for distance in {abs(shift) for shift in shifts} - {0}:
@@ -173,11 +173,8 @@ def _strided_pairs(
         input_rows.append(rows)
         targets.append(sum((terms[rows] for _, terms in tap), batch_terms[rows]))
 
-    keys, order = sort_keys(np.concatenate(targets), prod(shape))
-    is_first = first_of_each(keys)
-    output_rows = np.empty_like(order)
-    output_rows[order] = np.cumsum(is_first) - 1
+    keys, output_rows = distinct(np.concatenate(targets))
     dtype = indices.dtype if max(shape) < 2**31 else np.int64
-    outputs = np.array(np.unravel_index(keys[is_first], np.maximum(shape, 1)), dtype)
+    outputs = np.array(np.unravel_index(keys, np.maximum(shape, 1)), dtype)
     ends = np.cumsum([len(rows) for rows in input_rows])
     return outputs, list(zip(input_rows, np.split(output_rows, ends[:-1]), strict=True))

@@ -48,7 +48,7 @@ class CpuTensorBackend(CpuBackend):
         precision: Precision,
     ) -> tuple[Array, Array]:
         running = parameters.mean, parameters.variance
-        if not any(vector is not None and _is_bfloat16(vector) for vector in running):
+        if running[0] is None or not (_is_bfloat16(running[0]) or _is_bfloat16(running[1])):
             return super().finalize(channels, parts, parameters, epsilon, update, precision)
         # NumPy cannot convert bfloat16 running statistics, so PyTorch does, both ways.
         targets = [self.release(vector) for vector in running]

@@ -21,7 +21,7 @@ def columns_of(table: Any) -> Columns:
         return named((str(name), np.asarray(column)) for name, column in table.items())
     table = np.asarray(table)
     if table.dtype.names:
-        return named((name, table.ravel()[name]) for name in table.dtype.names)
+        return named((name, table.reshape(-1)[name]) for name in table.dtype.names)
     if table.ndim != 2 or table.shape[1] < 3:
         raise ValueError(f"the points have shape {table.shape}, but need named fields or 3 columns")
     return unnamed(list(table.T))
@@ -34,7 +34,7 @@ def named(columns: Iterable[tuple[str, NDArray[Any]]]) -> Columns:
         if column.ndim == 2 and column.shape[1] > 1:
             flat += [(f"{name}_{position}", part) for position, part in enumerate(column.T)]
         else:
-            flat.append((name, column.ravel()))
+            flat.append((name, column.reshape(-1)))
     if repeated := [name for name, count in Counter(name for name, _ in flat).items() if count > 1]:
         raise ValueError(f"more than one field is called {repeated[0]!r}")
     return dict(flat)

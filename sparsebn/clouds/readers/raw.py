@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from sparsebn.clouds.readers.columns import Columns, unnamed
 
 _NAMES = {4: ["x", "y", "z", "reflectance"], 5: ["x", "y", "z", "intensity", "ring"]}
+_SAMPLED_GROUPS = 1000
 
 
 def read_raw(path: Path, columns: int | None = None) -> Columns:
@@ -35,12 +36,15 @@ def _recognize(numbers: NDArray[Any]) -> int:
     def is_count(column: NDArray[Any]) -> bool:
         return not ((column < 0) | (column > 65535) | (column > np.floor(column))).any()
 
+    # Twenty numbers are whole rows of either layout.
+    groups = numbers[: len(numbers) // 20 * 20].reshape(-1, 20)
+    sample = groups[:: 1 + len(groups) // _SAMPLED_GROUPS].ravel() if len(groups) else numbers
     tests = {4: (is_fraction, is_count), 5: (is_count,)}
     with np.errstate(invalid="ignore"):
         fitting = [
             columns
             for columns, kinds in tests.items()
-            if any(kind(numbers[columns - 1 :: columns]) and not kind(numbers) for kind in kinds)
+            if any(kind(sample[columns - 1 :: columns]) and not kind(sample) for kind in kinds)
         ]
     if len(fitting) > 1:
         fitting = [columns for columns in fitting if len(numbers) % columns == 0]

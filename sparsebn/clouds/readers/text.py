@@ -73,7 +73,8 @@ def _layout(lines: list[str]) -> _Layout:
 
 
 def _decimal_mark(rows: list[str], delimiter: str) -> str:
-    cells = [cell for row in rows if "," in row for cell in _split(row, delimiter)]
+    telling = '"' if delimiter == "," else ","  # Between commas, a decimal one is in quotes.
+    cells = [cell for row in rows if telling in row for cell in _split(row, delimiter)]
     with_comma = [cell for cell in cells if "," in cell and _NUMBER.fullmatch(cell)]
     if with_comma and all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", n) for n in with_comma):
         raise ValueError(

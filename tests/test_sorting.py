@@ -1,0 +1,13 @@
+import numpy as np
+import pytest
+
+from sparsebn.sorting import distinct
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3, 1000, 400_000])
+@pytest.mark.parametrize("limit", [1, 50, 2**22, 2**63 - 1])
+def test_it_is_numpys_unique(count, limit):
+    keys = np.random.default_rng(0).integers(limit, size=count)
+    for each in (keys, np.unique(keys)):
+        expected = np.unique(each, return_inverse=True)
+        np.testing.assert_equal(distinct(each.copy()), tuple(expected))
