@@ -7,11 +7,13 @@ key, which takes several times as long.
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn.backends.cpu.compiler import Integers, Kernel, inlined
+from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix, inlined
+from sparsebn.backends.cpu.vectors import prefetch
 
 Keys = NDArray[np.int64]
 
 _FIRST_TABLE_BITS = 17
+_LOOKAHEAD = 16
 _DIGIT_BITS = 11
 _GOLDEN = -0x61C8864680B583EB  # 2**64 over the golden ratio, as an int64.
 
@@ -23,8 +25,8 @@ def distinct(keys: Keys) -> tuple[Keys, Keys]:
     found = np.empty(len(keys), np.int64)
     bits, done, count = min(_FIRST_TABLE_BITS, len(keys).bit_length() + 1), 0, 0
     while done < len(keys):
-        table = np.zeros(1 << bits, np.int64)
-        done, count = _number_keys[()](keys, done, found, count, table, bits)
+        table = np.zeros((1 << bits, 2), np.int64)
+        done, count = _number_keys[table.dtype](keys, done, found, count, table, bits)
         bits += 2
 
     found, origins = found[:count], np.arange(count)
@@ -40,30 +42,36 @@ def distinct(keys: Keys) -> tuple[Keys, Keys]:
 
 @Kernel
 def _number_keys(
-    keys: Integers, start: int, found: Integers, count: int, table: Integers, bits: int
+    keys: Integers, start: int, found: Integers, count: int, table: Matrix, bits: int
 ) -> tuple[int, int]:
     """Replace keys by their places in `found`, until the table is half full. Says where."""
     for place in range(count):
-        table[_slot(found[place], found, table, bits)] = place + 1
+        slot = _slot(found[place], table, bits)
+        table[slot, 0], table[slot, 1] = found[place] + 1, place
     for position in range(start, len(keys)):
-        slot = _slot(keys[position], found, table, bits)
-        if table[slot] == 0:
+        prefetch(table, (_home(keys[min(position + _LOOKAHEAD, len(keys) - 1)], bits), 0))
+        key = keys[position]
+        slot = _slot(key, table, bits)
+        if table[slot, 0] == 0:
             if 2 * count >= len(table):
                 return position, count
-            found[count] = keys[position]
+            table[slot, 0], table[slot, 1], found[count] = key + 1, count, key
             count += 1
-            table[slot] = count
-        keys[position] = table[slot] - 1
+        keys[position] = table[slot, 1]
     return len(keys), count
 
 
 @inlined
-def _slot(key: int, found: Integers, table: Integers, bits: int) -> int:
-    """The slot that holds the key's place plus one, or the empty one where it would go."""
-    mask = len(table) - 1
-    slot = (key * _GOLDEN >> (64 - bits)) & mask
-    while table[slot] != 0 and found[table[slot] - 1] != key:
-        slot = (slot + 1) & mask
+def _home(key: int, bits: int) -> int:
+    return (key * _GOLDEN >> (64 - bits)) & ((1 << bits) - 1)
+
+
+@inlined
+def _slot(key: int, table: Matrix, bits: int) -> int:
+    """The row that holds the key plus one and its place, or the empty row where they would go."""
+    slot = _home(key, bits)
+    while (table[slot, 0] != 0) & (table[slot, 0] != key + 1):
+        slot = (slot + 1) & (len(table) - 1)
     return slot
 
 

@@ -5,13 +5,16 @@ voxels in lexicographic order.
 """
 
 from collections.abc import Iterable
-from math import floor, inf, isfinite, log10, prod
+from math import floor, inf, log10, prod
 from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix, Table
+from sparsebn.backends.cpu.formats import LANES
+from sparsebn.backends.cpu.vectors import prefetch
+from sparsebn.backends.cpu.walk import add_into
 from sparsebn.casting import as_numpy
 from sparsebn.coo import SparseCOO
 from sparsebn.dtypes import FLOAT32, FLOAT64, PRECISIONS, dtype_name, is_real
@@ -20,6 +23,7 @@ from sparsebn.messages import list_channels
 from sparsebn.sorting import distinct
 
 _VOXELS_ACROSS = 1000
+_LOOKAHEAD = 16
 
 # Rows of a lattice. Along an axis, a point's cell is floor((x - PHASE) / SIZE) - FIRST.
 _PHASE, _SIZE, _FIRST = range(3)
@@ -92,12 +96,12 @@ def voxelize(
 
     indices = np.zeros((4, len(keys)), np.int32 if max(shape) < 2**31 else np.int64)
     _locate[indices.dtype](keys, shape[1], shape[2], indices)
-    means = np.empty((len(keys), matrix.shape[1]), matrix.dtype)
-    sums = np.zeros((len(keys), matrix.shape[1] + 1))
-    finite = _average[matrix.dtype, means.dtype](inverse, matrix, sums, means)
+    means = _means(inverse, len(keys), matrix)
     full_shape = (1, *shape, matrix.shape[1])
-    x = SparseCOO(indices, means, full_shape, grid=grid, channel_names=names).astype(dtype)
-    if not finite:
+    x = SparseCOO(
+        indices, means.astype(dtype, copy=False), full_shape, grid=grid, channel_names=names
+    )
+    if not np.isfinite(x.values).all():
         channels = list_channels(np.flatnonzero(~np.isfinite(means).all(axis=0)), x.channel_names)
         raise ValueError(f"features hold NaN or infinity in {channels}: fill or drop them first")
     return (x, inverse) if return_inverse else x
@@ -160,6 +164,22 @@ def _fit_grid(
     return VoxelGrid(size, corner), np.array([phase, size, first]), shape
 
 
+def _means(voxels: NDArray[np.int64], count: int, features: NDArray[Any]) -> NDArray[Any]:
+    sizes = np.bincount(voxels, minlength=count).astype(np.float64)[:, None]
+
+    def average(values: NDArray[Any]) -> NDArray[Any]:
+        sums = np.zeros((count, values.shape[1]))
+        _add_up[values.dtype](voxels, values, sums)
+        sums /= sizes
+        return sums
+
+    with np.errstate(invalid="ignore", over="ignore"):
+        means = average(features)
+        if features.dtype == FLOAT64:  # Its sums are rounded, and a constant must stay constant.
+            means += average(features - means.take(voxels, axis=0))
+    return means
+
+
 @Kernel
 def _find_bounds(points: Matrix, bounds: Table) -> int:
     """Fill in the lowest and highest coordinates, and count the points that are not finite."""
@@ -203,24 +223,9 @@ def _locate(keys: Integers, ny: int, nz: int, indices: Matrix) -> None:
 
 
 @Kernel
-def _average(voxels: Integers, features: Matrix, sums: Table, means: Matrix) -> bool:
-    """Fill in the means, and say whether all are finite. The last column of `sums` counts.
-
-    Sums are about each voxel's first point, so that a constant stays exactly constant.
-    """
+def _add_up(voxels: Integers, features: Matrix, sums: Table) -> None:
     channels = features.shape[1]
     for point in range(len(voxels)):
-        voxel = np.uint64(voxels[point])  # Unsigned, it needs no check for counting from the end.
-        if sums[voxel, channels] == 0:
-            for channel in range(channels):
-                means[voxel, channel] = features[point, channel]
-        else:
-            for channel in range(channels):
-                sums[voxel, channel] += np.float64(features[point, channel]) - means[voxel, channel]
-        sums[voxel, channels] += 1
-    finite = True
-    for row in range(len(means)):
-        for channel in range(channels):
-            means[row, channel] += sums[row, channel] / sums[row, channels]
-            finite &= isfinite(means[row, channel])
-    return finite
+        prefetch(sums, (voxels[min(point + _LOOKAHEAD, len(voxels) - 1)], 0))
+        for channel in range(0, channels, LANES):
+            add_into(sums, (voxels[point], channel), features, (point, channel), channels - channel)

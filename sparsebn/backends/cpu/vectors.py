@@ -65,9 +65,12 @@ class _Site:
         return self.builder.call(function, operands)
 
     def address(self, memory: Any, at: Any) -> Any:
-        dtype = str(self.memory.dtype)
+        stored = STORED[str(self.memory.dtype)]
+        return self.builder.bitcast(self.element(memory, at), stored.as_pointer())
+
+    def element(self, memory: Any, at: Any) -> Any:
         if isinstance(self.memory, ValuesType):
-            offset = self.builder.mul(at, at.type(BYTES[dtype]))
+            offset = self.builder.mul(at, at.type(BYTES[self.memory.dtype]))
             pointer = self.builder.gep(memory, [offset])
         else:
             matrix = self.context.make_array(self.memory)(self.context, self.builder, memory)
@@ -76,7 +79,7 @@ class _Site:
             pointer = cgutils.get_item_pointer(
                 self.context, self.builder, self.memory, matrix, indices
             )
-        return self.builder.bitcast(pointer, STORED[dtype].as_pointer())
+        return pointer
 
     def splat(self, scalar: Any) -> Any:
         blank = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
@@ -155,9 +158,10 @@ def stream(site: _Site, memory: Any, at: Any, vector: Vector) -> None:
 
 @_primitive(lambda memory, at: types.none)
 def prefetch(site: _Site, memory: Any, at: Any) -> None:
-    """Ask for a vector's cache lines in L2, which can wait on more of them. Any place is safe."""
-    start = site.builder.bitcast(site.address(memory, at), _BYTE_POINTER)
-    for offset in range(0, LANES * BYTES[str(site.memory.dtype)], 64):
+    """Ask L2, which can wait on more lines, for a vector or a matrix entry. Any place is safe."""
+    start = site.builder.bitcast(site.element(memory, at), _BYTE_POINTER)
+    size = LANES * BYTES[site.memory.dtype] if isinstance(site.memory, ValuesType) else 1
+    for offset in range(0, size, 64):
         line = site.builder.gep(start, [_INT32(offset)])
         site.call("llvm.prefetch.p0", ir.VoidType(), line, _INT32(0), _INT32(2), _INT32(1))
 
