@@ -15,7 +15,18 @@ def kind(request):
 def clouds():
     if not CLOUDS.is_dir():
         pytest.skip(f"the sample clouds are not in {CLOUDS}")
+    pytest.importorskip("laspy")
     return CLOUDS
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if "sparsebn[" in str(error):  # An extra that this user has not installed.
+            pytest.skip(str(error))
+        raise
 
 
 def _refuse_skip(report):

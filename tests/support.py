@@ -31,8 +31,6 @@ class Kind:
         if self.torch:
             tensor = self.torch.from_numpy(np.array(array, np.float64))
             return tensor.to(self.name, getattr(self.torch, dtype))
-        if dtype == "bfloat16":
-            pytest.importorskip("ml_dtypes")
         return np.array(array).astype(numpy_dtype(dtype))
 
     def warns(self, match):

@@ -68,7 +68,7 @@ def test_tasks_start_no_threads_of_their_own():
 def test_persisted_and_shuffled_arrays_on_a_cluster(tmp_path):
     distributed = pytest.importorskip("distributed")
     options = {"dashboard_address": None, "local_directory": tmp_path, "processes": False}
-    with distributed.Client(**options, protocol="inproc://"):
+    with distributed.Client(**options, protocol="tcp://", host="127.0.0.1"):
         x = da.from_array(X, (50, 4))
         for source in (x.persist(), x.persist() + 0, x.rechunk((77, 2), method="p2p")):
             assert reference_batch_norm(X).error(sbd.batch_norm(source).y.compute()) <= 1
@@ -76,13 +76,16 @@ def test_persisted_and_shuffled_arrays_on_a_cluster(tmp_path):
 
 def test_four_times_the_workers_memory_from_disk_to_disk_despite_a_killed_worker(tmp_path):
     distributed = pytest.importorskip("distributed")
-    tiles, rows, limit = 240, 750_000, 360e6
+    tiles, rows, limit = 342, 750_000, 500e6
     tile = draw((rows, 4)).astype(np.float32)
     assert tiles * tile.nbytes >= 4 * 2 * limit
-    sb.Moments.of(tile), sb.batch_norm(tile)  # Compiling would take much of a worker's memory.
     for shift in range(3):
         np.save(tmp_path / f"{shift}.npy", tile + 100 * shift)
     sources = [tmp_path / f"{n % 3}.npy" for n in range(tiles)]
+    # First, so that the workers find the kernels compiled: compiling takes much of their memory.
+    layer = sb.BatchNorm(4).fit(np.load(path) for path in sources[:3])
+    expected = [layer(np.load(path), out=np.empty((rows, 4), np.float16)) for path in sources[:3]]
+
     blocks = [dask.delayed(np.load, pure=False)(path) for path in sources]
     x = da.concatenate([da.from_delayed(block, (np.nan, 4), np.float32) for block in blocks])
 
@@ -107,8 +110,6 @@ def test_four_times_the_workers_memory_from_disk_to_disk_despite_a_killed_worker
         os.kill(victim, signal.SIGKILL)
         assert done.result(timeout=200) == tiles
 
-    layer = sb.BatchNorm(4).fit(np.load(path) for path in sources[:3])
-    expected = [layer(np.load(path), out=np.empty((rows, 4), np.float16)) for path in sources[:3]]
     for n in range(tiles):
         path = folder / f"{n}.npy"
         assert np.load(path).tobytes() == expected[n % 3].tobytes()

@@ -56,8 +56,6 @@ def test_a_textbook_implementation_passes():
     ],
 )
 def test_each_fault_is_caught_and_explained(dtype, narrow, explanation):
-    if dtype == "bfloat16":
-        pytest.importorskip("ml_dtypes")
     with pytest.raises(AssertionError, match=explanation):
         assert_dtype_promotion(textbook(narrow), dtypes=[dtype])
     assert_dtype_promotion(textbook(narrow), dtypes=[np.float32, np.float64])

@@ -67,11 +67,12 @@ def batch_norm(
         reported = _task(_report)(no_rows, vectors, epsilon, update, total)
         rows = da.from_delayed(reported, (4, no_rows.shape[1]), checked.saved_mean.dtype)
         used = total.mean, total.variance
-        x = again_after(x, total)
     else:
         rows, used = da.from_array(np.stack(checked[1:5])), vectors[:2]
 
     recipe = _task(_Recipe)(*used, *vectors[2:], epsilon, data_layout, activation, dtype)
+    if checked.reserve_space.batch_statistics:
+        x = again_after(x, recipe)
     axes = tuple(range(x.ndim))
     arrays = [item for array in (x, *residuals) for item in (array, axes)]
     meta = np.empty((0,) * x.ndim, dtype)

@@ -26,19 +26,33 @@ def again_after(x: Any, signal: Any) -> Any:
     if max(uses.values(), default=0) > 1 or not all(key in tasks for key in keys):
         return x
 
+    # The scheduler holds back tasks that wait only for one task of a kind, until a worker is free.
+    # With a task for each step, workers would load far ahead of what they can write.
     name = f"reload-{dask.base.tokenize(x, signal.key)}"
-    twins = {key: (f"step-{name}", number) for number, key in enumerate(tasks)}
-    twins |= {key: (name, *key[1:]) for key in keys}
     layer = {key: node for key, node in graph.items() if key not in tasks}
-    for key, node in tasks.items():
-        needs = list(node.dependencies)
-        inputs = [TaskRef(twins.get(need, need)) for need in needs]
-        if not any(need in tasks for need in needs):
-            inputs.append(TaskRef(signal.key))
-        layer[twins[key]] = Task(twins[key], partial(_run, node, needs), *inputs)
+    for key in keys:
+        steps = _steps_to(key, tasks)
+        shared = list({need for step in steps.values() for need in step.dependencies} - set(steps))
+        twin, inputs = (name, *key[1:]), map(TaskRef, [signal.key, *shared])
+        layer[twin] = Task(twin, partial(_compute, steps, key, shared), *inputs)
     merged = HighLevelGraph.from_collections(name, layer, [signal, x])
     return da.Array(merged, name, x.chunks, meta=x._meta)
 
 
-def _run(node: Any, needs: list[Any], *inputs: Any) -> Any:
-    return node(dict(zip(needs, inputs, strict=False)))  # The signal, if it is last, is left over.
+def _steps_to(key: Any, tasks: dict[Any, Any]) -> dict[Any, Any]:
+    """The tasks behind one block, each before those that it needs."""
+    steps, pending = {}, [key]
+    while pending:
+        step = pending.pop()
+        steps[step] = tasks[step]
+        pending += [need for need in tasks[step].dependencies if need in tasks]
+    return steps
+
+
+def _compute(steps: dict[Any, Any], key: Any, shared: list[Any], _signal: Any, *inputs: Any) -> Any:
+    known = dict(zip(shared, inputs, strict=True))
+    for name, step in reversed(steps.items()):
+        known[name] = step(known)
+        for used in step.dependencies & steps.keys():
+            del known[used]
+    return known[key]

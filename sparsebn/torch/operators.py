@@ -68,6 +68,8 @@ def backward(
     has_residual: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(x_grad, the gradients of weight and bias as two rows, residual_grad)."""
+    if table.dtype != torch.float64 or table.shape != (TABLE_ROWS, x.shape[1]):
+        raise ValueError("table must be the forward's second output")
     precision = precision_of(x.dtype)
     reserve = core.Reserve(
         table.contiguous(),

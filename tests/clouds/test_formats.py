@@ -35,7 +35,6 @@ TEXTS = {
 
 
 def read(tmp_path, name, content):
-    pytest.importorskip({"ply": "trimesh", "pcd": "lzf"}.get(name[-3:].lower(), "pandas"))
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return sb.read_points(tmp_path / name)
 

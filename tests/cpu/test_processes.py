@@ -51,7 +51,7 @@ assert os.waitpid(child, 0)[1] == 0
 assert step() == expected
 print(numba.threading_layer())
 """
-    assert run_python(PRELUDE + code, **layer) == layer["NUMBA_THREADING_LAYER"]
+    assert run_python(PRELUDE + code, **layer).split()[-1] == layer["NUMBA_THREADING_LAYER"]
 
 
 @linux_only

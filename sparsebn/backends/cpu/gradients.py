@@ -86,9 +86,8 @@ def sum_gradients(
     enough = True
     for channel in range(walk.channels):
         invstd, g = table[INVSTD, channel], partial[_G, channel]
-        rounding = means[0, channel * slots_apart(walk)] - (
-            table[PIVOT, channel] + table[OFFSET, channel]
-        )
+        mean = table[PIVOT, channel] + table[OFFSET, channel]
+        rounding = means[0, channel * slots_apart(walk)] - mean
         d, gd = partial[_D, channel] + count * rounding, partial[_GD, channel] + g * rounding
         # What is left of g once its mean and its trend in x are taken out, against the most that
         # an outlier, at sqrt(n) deviations, could make of the sums' rounding.
