@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from benchmarks.peers import PEERS, threads
 
-SUITES = ["points", "images", "modules", "convolution", "clouds", "scaling", "startup"]
+SUITES = ["points", "images", "modules", "convolution", "clouds", "scaling", "startup", "accuracy"]
 
 
 def main() -> None:

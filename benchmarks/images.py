@@ -45,4 +45,4 @@ def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
                 ratios[mode][cell.cell] = print_row(cell.cell, mode, scores, peers)
     print()
     for mode in MODES:
-        summarize(mode, ratios[mode], 2)
+        summarize(mode, ratios[mode], 2 if MODES[mode].get("training", True) else 1)
