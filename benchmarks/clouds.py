@@ -94,7 +94,7 @@ def library_read(path: Path) -> Trial:
         ".ply": ply,
         ".pcd": lambda: pypcd4.PointCloud.from_path(path).numpy("xyz").astype(np.float64),
         ".bin": lambda: np.fromfile(path, "<f4").reshape(-1, 4)[:, :3].astype(np.float64),
-        ".csv": lambda: pandas.read_csv(path, float_precision="round_trip").iloc[:, :3].to_numpy(),
+        ".csv": lambda: pandas.read_csv(path).iloc[:, :3].to_numpy(),
     }
     return Trial(readers[path.suffix])
 

@@ -99,7 +99,6 @@ def _table(content: bytes, layout: _Layout, decimal: str) -> Any:
         header=None,
         skiprows=layout.first_row,
         skipinitialspace=True,
-        float_precision="round_trip",
         low_memory=False,
         # Between spaces there are no empty cells, only rows that are too short.
         keep_default_na=False,
