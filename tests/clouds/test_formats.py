@@ -27,6 +27,7 @@ TEXTS = {
     "quoted": '"X (m)","Y (m)","Z (m)","i"\n"665187.5","-2.25","0.125","7"\n"4","5.5","6","8"',
     "cloudcompare": "//X,Y,Z,i\n2\n" + ROWS,
     "commented header": "# x y z i\n" + ROWS.replace(",", " "),
+    "reversed": "i,z,y,x\n7,0.125,-2.25,665187.5\n8,6,5.5,4\n",
     "count": "2\n" + ROWS.replace(",", " "),
     "trailing delimiters": ("x,y,z,i\n" + ROWS).replace("\n", ",\n"),
     "other order": ",name,Easting,Northing,Elevation,i\n"

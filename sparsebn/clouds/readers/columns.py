@@ -57,7 +57,7 @@ def axis_called(name: str) -> str | None:
 
 
 def standardized(fields: Columns) -> Columns:
-    """With the coordinates called x, y and z, and packed colours taken apart."""
+    """With the coordinates first and called x, y and z, and packed colours taken apart."""
     columns: list[tuple[str, NDArray[Any]]] = []
     for name, column in fields.items():
         axis = axis_called(name)
@@ -69,7 +69,8 @@ def standardized(fields: Columns) -> Columns:
             columns += [(colour, (bits >> shift).astype(np.uint8)) for colour, shift in shifts]
         else:
             columns.append((name, column))
-    return named(columns)
+    fields = named(columns)
+    return {axis: fields[axis] for axis in _AXIS_NAMES if axis in fields} | fields
 
 
 def _holds_bytes(column: NDArray[Any]) -> bool:
