@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sparsebn.backends.gpu.normalize import along, fit_line
+from sparsebn.backends.gpu.normalize import along, fit_line, forward_line
 from sparsebn.backends.gpu.statistics import (
     INVSTD,
     PARTS_TILE,
     Source,
+    block_channels,
     lane_statistics,
     load_parts,
     store_rows,
@@ -39,9 +40,8 @@ class Operands(NamedTuple):
 @triton.jit
 def _gate_line(statistics: tl.tuple, gate_work: tl.constexpr) -> Any:
     """The forward's coefficients, bit for bit. Unused, they compile to nothing."""
-    pivot, offset, invstd, scale, bias = statistics
     work: tl.constexpr = tl.float32 if gate_work is None else gate_work
-    return fit_line(pivot, offset, invstd, scale * invstd, bias, work)
+    return forward_line(statistics, work)
 
 
 @triton.jit
@@ -109,9 +109,7 @@ def merge_gradients(
     recentre: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    channel = tl.program_id(0) * block + tl.arange(0, block)
-    exists = channel < channels
-    channel = tl.minimum(channel, channels - 1)
+    channel, exists = block_channels(channels, block)
     zeros = tl.zeros([PARTS_TILE // block, block], tl.float64)
     all_d, all_g, all_gd = zeros, zeros, zeros
     for first in range(0, part_count, PARTS_TILE // block):

@@ -40,6 +40,12 @@ def fit_line(
 
 
 @triton.jit
+def forward_line(statistics: tl.tuple, work: tl.constexpr) -> Any:
+    pivot, offset, invstd, scale, bias = statistics
+    return fit_line(pivot, offset, invstd, scale * invstd, bias, work)
+
+
+@triton.jit
 def along(line: tl.tuple, x: tl.tensor) -> Any:
     zoom, centre, slope, intercept = line
     zoomed = tl.fma(x.to(zoom.dtype), zoom[None, :], -centre[None, :])
@@ -58,8 +64,7 @@ def normalize(
     relu: tl.constexpr,
     work: tl.constexpr,
 ) -> None:
-    pivot, offset, invstd, scale, bias = lane_statistics(source, tiling, epsilon)
-    line = fit_line(pivot, offset, invstd, scale * invstd, bias, work)
+    line = forward_line(lane_statistics(source, tiling, epsilon), work)
     first, stop = row_range(tiling, size)
     for row in range(first, stop, HEIGHT):
         offsets, mask = tile(tiling, row, stop)

@@ -100,9 +100,7 @@ def from_batch(
     block: tl.constexpr,
 ) -> None:
     """Merge the parts, guard, and update the running statistics, for `block` channels."""
-    channel = tl.program_id(0) * block + tl.arange(0, block)
-    exists = channel < channels
-    channel = tl.minimum(channel, channels - 1)
+    channel, exists = block_channels(channels, block)
     count, pivot, offset, variance = _merge(parts, part_count, channels, channel, block)
 
     mean_out, variance_out = pivot + offset, variance
@@ -127,6 +125,13 @@ def from_batch(
     scale, bias = _vector(source.scale, channel, 1), _vector(source.bias, channel, 0)
     rows = (count, pivot, offset, variance, _inverse_deviation(variance + epsilon), scale, bias)
     _publish(source, channels, channel, exists, rows, mean_out, variance_out)
+
+
+@triton.jit
+def block_channels(channels: tl.tensor, block: tl.constexpr) -> Any:
+    """This program's channels, and which exist. The others repeat the last, so loads are safe."""
+    channel = tl.program_id(0) * block + tl.arange(0, block)
+    return tl.minimum(channel, channels - 1), channel < channels
 
 
 @triton.jit
