@@ -4,7 +4,7 @@ from math import prod
 from typing import Any
 
 from sparsebn.backends import backend_for
-from sparsebn.backends.interface import Array, Overlap
+from sparsebn.backends.interface import Array, Overlap, Parameters, PlainParameters
 from sparsebn.dtypes import is_real, precision_of
 
 
@@ -21,7 +21,7 @@ class Batch:
         self.backend = backend = backend_for(x)
         self.given = x = backend.adopt(x, "x")
         self.precision = precision_of(x.dtype, "x")
-        self.shape = shape = tuple(x.shape)
+        self.shape = shape = (*x.shape,)
         if len(shape) < 2:
             raise ValueError(
                 f"x has shape {shape}, but needs rows and channels: for one channel, use x[:, None]"
@@ -30,13 +30,31 @@ class Batch:
         if self.channels == 0:
             raise ValueError(f"x has shape {shape}, with no channels")
 
-        self.order = order = backend.memory_order(x)
-        if order is not None:
-            x = backend.permute(x, order)
-            shape, axis = tuple(x.shape), order.index(axis % len(shape))
-        self.x = backend.pack(x)
-        inner = 1 if axis == -1 else prod(shape[axis + 1 :])
-        self.layout = (prod(shape[:axis]), self.channels, inner)
+        self.order = None
+        if not backend.is_packed(x):
+            self.order = order = backend.memory_order(x)
+            if order is not None:
+                x = backend.permute(x, order)
+                shape, axis = tuple(x.shape), order.index(axis % len(shape))
+            x = self._packed(x)
+        self.x = x
+        if len(shape) == 2 and axis:
+            self.layout = (shape[0], shape[1], 1)
+        else:
+            inner = 1 if axis == -1 else prod(shape[axis + 1 :])
+            self.layout = (prod(shape[:axis]), self.channels, inner)
+
+    def parameters(self, vectors: tuple[Any, ...], written: bool = False) -> Parameters:
+        """(mean, variance, scale, bias), of which the first two may be `written` to."""
+        if self.backend.are_plain(vectors, self.channels, written):
+            return tuple.__new__(PlainParameters, vectors)
+        mean, variance, scale, bias = vectors
+        return Parameters(
+            self.vector(mean, "mean", written),
+            self.vector(variance, "variance", written),
+            self.vector(scale, "scale"),
+            self.vector(bias, "bias"),
+        )
 
     def vector(self, vector: Any, role: str, written: bool = False) -> Array | None:
         """A per-channel parameter, or None."""
@@ -58,7 +76,7 @@ class Batch:
 
     def operand(self, array: Any, role: str) -> Array:
         """An input shaped like x, packed."""
-        return self.backend.pack(self._like_x(self.backend.adopt(array, role), role))
+        return self._packed(self._like_x(self.backend.adopt(array, role), role))
 
     def target(self, array: Any, role: str, **inputs: Any) -> tuple[Array, bool]:
         """The caller's output array in x's order, and whether it is x itself."""
@@ -92,7 +110,10 @@ class Batch:
         if self.order is not None:
             inverse = tuple(map(self.order.index, range(len(self.order))))
             buffer = self.backend.permute(buffer, inverse)
-        return self.backend.release(buffer)
+        return buffer
+
+    def _packed(self, array: Array) -> Array:
+        return array if self.backend.is_packed(array) else self.backend.pack(array)
 
     def _like_x(self, array: Array, role: str) -> Array:
         precision_of(array.dtype, role)

@@ -7,19 +7,28 @@ import numpy as np
 
 from sparsebn.backends import backend_for, is_tensor
 from sparsebn.backends.interface import Array
-from sparsebn.dtypes import BFLOAT16_BITS, dtype_name, is_real, numpy_dtype
+from sparsebn.dtypes import dtype_name, is_real, numpy_dtype
 from sparsebn.extras import require
 from sparsebn.messages import list_channels
 
 
 def as_numpy(array: Any, role: str = "x", purpose: str = "this") -> Array:
     """Any array on the CPU as a NumPy array, for code that has no GPU backend."""
-    if is_tensor(array) and not array.is_cpu:
+    if not is_tensor(array):
+        return backend_for(array).adopt(array, role)
+    torch = require("torch", "torch")
+    if not array.is_cpu:
         raise ValueError(f"{purpose} runs on the CPU, but {role} is on {array.device}")
-    if is_tensor(array) and array.requires_grad and require("torch", "torch").is_grad_enabled():
+    if array.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{purpose} would cut {role} off from autograd: detach it first")
-    array = backend_for(array).adopt(array, role)
-    return array.view(numpy_dtype("bfloat16")) if array.dtype == BFLOAT16_BITS else array
+    if array.dtype is torch.bfloat16:
+        return array.detach().view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+    return array.numpy(force=True)
+
+
+def as_float64(array: Any) -> Array:
+    """Anything numeric, from any device, as a NumPy array."""
+    return array.double().numpy(force=True) if is_tensor(array) else np.asarray(array, np.float64)
 
 
 def as_dtype(array: Array, dtype: Any) -> Array:

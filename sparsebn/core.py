@@ -86,12 +86,7 @@ def forward(
     if mean is None and update is None:
         raise ValueError("running statistics were asked for, but mean and variance are None")
     written = update is not None and update.in_place
-    parameters = Parameters(
-        batch.vector(mean, "mean", written),
-        batch.vector(variance, "variance", written),
-        batch.vector(scale, "scale"),
-        batch.vector(bias, "bias"),
-    )
+    parameters = batch.parameters((mean, variance, scale, bias), written)
     addend = None if residual is None else batch.operand(residual, "residual")
     target, overwrites_x = None, False
     if out is not None:
@@ -103,7 +98,7 @@ def forward(
         exact = epsilon < _MIN_FLOAT32_EPSILON or y.itemsize == 8
         parts = backend.moments(batch.x, batch.layout, exact)
         if peers is not None:
-            parts = backend.adopt(peers.gather(merge(backend, parts)), "the peers' moments")
+            parts = backend.adopt_table(peers.gather(merge(backend, parts)), "the peers' moments")
     table, report = backend.finalize(
         batch.channels, parts, parameters, epsilon, update, batch.precision
     )
@@ -164,12 +159,11 @@ def backward(
             f"x is {batch.precision.name} {batch.shape}, "
             f"but the forward ran on {reserve.precision.name} {reserve.shape}"
         )
-    table = backend.adopt(reserve.table, "the forward's result")
+    table = backend.adopt_table(reserve.table, "the forward's result")
     gradient = batch.operand(y_grad, "y_grad")
-    has_residual = reserve.residual_precision is not None
-    gate = None
+    addend, gate = reserve.residual_precision, None
     if reserve.relu_precision is not None:
-        gate = Gate(batch.operand(y, "y") if has_residual else None, reserve.relu_precision)
+        gate = Gate(None if addend is None else batch.operand(y, "y"), reserve.relu_precision)
     target = None
     if out is not None:
         target, _ = batch.target(out, "the input's gradient", y_grad=y_grad)
@@ -179,19 +173,17 @@ def backward(
         recentre = reserve.batch_statistics and peers is None
         sums, grads = backend.gradient_sums(batch.x, batch.layout, table, gradient, gate, recentre)
         if peers is not None:
-            sums = backend.adopt(peers.add(backend.release(sums)), "the peers' sums")
+            sums = backend.adopt_table(peers.add(backend.release(sums)), "the peers' sums")
         scale_grad, bias_grad = backend.release(grads[0]), backend.release(grads[1])
     if for_input:
         x_grad = batch.buffer_for(target)
-        if reserve.residual_precision is not None:
-            residual_grad = backend.empty_like(
-                batch.x, backend.dtype_for(reserve.residual_precision)
-            )
+        if addend is not None:
+            residual_grad = backend.empty_like(batch.x, backend.dtype_for(addend))
         sums = sums if reserve.batch_statistics else None
         backend.input_gradient(
             batch.x, batch.layout, table, gradient, gate, sums, x_grad, residual_grad
         )
         x_grad = batch.deliver(x_grad, target, out)
-        if has_residual:
+        if addend is not None:
             residual_grad = batch.deliver(residual_grad)
     return Gradients(x_grad, scale_grad, bias_grad, residual_grad)

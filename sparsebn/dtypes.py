@@ -11,9 +11,6 @@ from sparsebn.extras import require
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 
-# NumPy has no bfloat16 of its own. This lets it carry a tensor's bits without ml_dtypes.
-BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
-
 
 @dataclass(frozen=True, slots=True)
 class Precision:
@@ -44,7 +41,7 @@ def dtype_name(dtype: Any) -> str:
     """The plain name of a NumPy or PyTorch dtype, such as "float16"."""
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
-    if (isinstance(dtype, str) and dtype == "bfloat16") or np.dtype(dtype) == BFLOAT16_BITS:
+    if isinstance(dtype, str) and dtype == "bfloat16":  # NumPy knows it only through ml_dtypes.
         return "bfloat16"
     return str(np.dtype(dtype).name)
 

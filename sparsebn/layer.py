@@ -11,7 +11,7 @@ from sparsebn import core
 from sparsebn.arguments import channel_axis, checked_epsilon, checked_momentum, is_relu
 from sparsebn.backends import is_tensor
 from sparsebn.backends.interface import Update
-from sparsebn.casting import cast_values
+from sparsebn.casting import as_float64, cast_values
 from sparsebn.coo import SparseCOO, values_in
 from sparsebn.dtypes import FLOAT32, FLOAT64, is_real
 from sparsebn.functional import on_sites
@@ -185,7 +185,7 @@ class BatchNorm:
         return {key: array for key, array in keyed if array is not None}
 
     def _vector(self, values: Any, role: str) -> Any:
-        vector = np.asarray(values.double().numpy(force=True) if is_tensor(values) else values)
+        vector = np.asarray(as_float64(values) if is_tensor(values) else values)
         if not is_real(vector.dtype):
             raise TypeError(f"{role} must hold real numbers, not {vector.dtype}")
         if vector.shape != (self.num_features,):

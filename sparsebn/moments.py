@@ -73,7 +73,7 @@ class Moments:
         if ours != theirs:
             raise ValueError(f"cannot merge the moments of {ours} channels with those of {theirs}")
         backend = backend_for(self.rows)
-        parts = [backend.adopt(part.rows, "the other moments") for part in (self, other)]
+        parts = [backend.adopt_table(part.rows, "the other moments") for part in (self, other)]
         return type(self)(merge(backend, backend.stack_rows(parts)))
 
     def __radd__(self, other: int) -> Self:

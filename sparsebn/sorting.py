@@ -7,8 +7,9 @@ key, which takes several times as long.
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix, inlined
-from sparsebn.backends.cpu.vectors import prefetch
+from sparsebn.backends.cpu.access import prefetch
+from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix
+from sparsebn.backends.cpu.helpers import inlined
 
 Keys = NDArray[np.int64]
 

@@ -1,12 +1,10 @@
 import pickle
-import tracemalloc
 import weakref
 
 import numpy as np
 import pytest
 
 import sparsebn as sb
-from sparsebn.backends.cpu import compiler
 from tests.support import assert_close, assert_same, draw, draw_cloud, golden
 
 
@@ -69,22 +67,6 @@ def test_one_infinity_does_not_poison_inference():
         layer(poisoned)
     layer(x)
     assert np.isfinite(layer.eval()(x)).all()
-
-
-def test_changing_row_counts_neither_recompile_nor_leak():
-    layer, x = sb.BatchNorm(4, activation="relu"), draw((3000, 4)).astype(np.float32)
-
-    def train(row_counts):
-        for rows in row_counts:
-            layer.backward(layer(x[:rows]))
-        return len(compiler._DISPATCHERS), tracemalloc.get_traced_memory()[0]
-
-    train(range(100, 200))
-    tracemalloc.start()
-    (variants, memory), later = train(range(1000, 500, -1)), train(range(3000, 500, -1))
-    tracemalloc.stop()
-    assert later[0] == variants
-    assert later[1] < memory + 20_000
 
 
 def test_fit_is_exact_and_holds_one_cloud_at_a_time():

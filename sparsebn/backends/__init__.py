@@ -8,10 +8,10 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from sparsebn.backends.cpu.backend import CpuBackend
+from sparsebn.backends.cpu.arrays import NumpyBackend
 from sparsebn.backends.interface import Array, Backend
 
-_NUMPY = CpuBackend()
+_NUMPY = NumpyBackend()
 
 
 def backend_for(array: Array) -> Backend:
@@ -42,5 +42,5 @@ def tensor_backend(device: Any) -> Backend | None:
     if device.type == "cpu":
         from sparsebn.backends.cpu.tensors import CpuTensorBackend
 
-        return CpuTensorBackend()
+        return CpuTensorBackend(device)
     return None

@@ -43,6 +43,12 @@ class Parameters(NamedTuple):
     bias: Array | None = None
 
 
+class PlainParameters(Parameters):
+    """Those given are contiguous float32 or float64, as they nearly always are."""
+
+    __slots__ = ()
+
+
 class Update(NamedTuple):
     """running = keep * running + take * batch."""
 
@@ -79,11 +85,17 @@ class Arrays(Protocol):
     def adopt_vector(self, vector: Any, role: str) -> Array:
         """The same for a parameter, which may be a list."""
 
+    def adopt_table(self, table: Any, role: str) -> Array:
+        """The same for a table that the passes made."""
+
     def adopt_target(self, array: Any, role: str) -> Array:
         """The same for an array that will be written to, so never a copy."""
 
+    def are_plain(self, vectors: Sequence[Any], channels: int, written: bool) -> bool:
+        """Whether each is None or needs no adopting. `written` is about the first two."""
+
     def release(self, array: Array) -> Array:
-        """An adopted or new array as the kind that the caller passed."""
+        """A table, or a part of one, as the kind of array that the caller passed."""
 
     def memory_order(self, array: Array) -> Order: ...
 
@@ -93,7 +105,7 @@ class Arrays(Protocol):
         """Whether a pass can take the array as it is."""
 
     def pack(self, array: Array) -> Array:
-        """The array itself if it is packed, otherwise a packed copy."""
+        """A packed copy."""
 
     def empty_like(self, array: Array, dtype: Any) -> Array:
         """A packed array of the same shape, with the dtype of an adopted one."""
@@ -160,9 +172,9 @@ class Backend(Arrays, Protocol):
 
 def largest_statistic(parameters: Parameters, in_place: bool, precision: Precision) -> float:
     """The largest number that fits wherever the updated statistics go."""
-    mean, variance, _, _ = parameters
-    if in_place and mean is not None and variance is not None:
-        return min(precision_of(mean.dtype).largest, precision_of(variance.dtype).largest)
+    if in_place and parameters.mean is not None and parameters.variance is not None:
+        first, second = precision_of(parameters.mean.dtype), precision_of(parameters.variance.dtype)
+        return first.largest if first.largest < second.largest else second.largest
     return precision_of(precision.statistics).largest
 
 

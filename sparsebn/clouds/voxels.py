@@ -11,10 +11,9 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from sparsebn.backends.cpu.access import get, prefetch, put
 from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix, Table
 from sparsebn.backends.cpu.formats import LANES
-from sparsebn.backends.cpu.vectors import prefetch
-from sparsebn.backends.cpu.walk import add_into
 from sparsebn.casting import as_numpy
 from sparsebn.coo import SparseCOO
 from sparsebn.dtypes import FLOAT32, FLOAT64, PRECISIONS, dtype_name, is_real
@@ -228,4 +227,5 @@ def _add_up(voxels: Integers, features: Matrix, sums: Table) -> None:
     for point in range(len(voxels)):
         prefetch(sums, (voxels[min(point + _LOOKAHEAD, len(voxels) - 1)], 0))
         for channel in range(0, channels, LANES):
-            add_into(sums, (voxels[point], channel), features, (point, channel), channels - channel)
+            voxel = voxels[point]
+            put(sums, voxel, channel, get(sums, voxel, channel) + get(features, point, channel))

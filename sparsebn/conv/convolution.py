@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsebn.backends.cpu.access import get, put
 from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix
 from sparsebn.backends.cpu.formats import LANES
-from sparsebn.backends.cpu.walk import add_into
 from sparsebn.casting import as_dtype, as_numpy
 from sparsebn.conv.geometry import PerAxis
 from sparsebn.conv.kernel_map import KernelMap, Pairs
@@ -139,4 +139,5 @@ def _scatter_add(products: Matrix, rows: Integers, total: Matrix) -> None:
     channels = total.shape[1]
     for pair in range(len(rows)):
         for channel in range(0, channels, LANES):
-            add_into(total, (rows[pair], channel), products, (pair, channel), channels - channel)
+            row = rows[pair]
+            put(total, row, channel, get(total, row, channel) + get(products, pair, channel))

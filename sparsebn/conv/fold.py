@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sparsebn.backends import is_tensor
-from sparsebn.casting import as_dtype
+from sparsebn.casting import as_dtype, as_float64
 from sparsebn.functional import batch_norm
 from sparsebn.layer import BatchNorm
 
@@ -28,7 +28,7 @@ def fold_batch_norm(
     zeros = np.zeros(len(mean))
     layout = "NCHW" if axis == 0 else "NHWC"
     folded = batch_norm(weight[None], zeros, variance, scale, data_layout=layout, **frozen).y[0]
-    row = _float64(zeros if bias is None else bias)
+    row = as_float64(zeros if bias is None else bias)
     if row.shape != zeros.shape:
         raise ValueError(f"bias has shape {row.shape}, but the layer has {len(mean)} channels")
     row = batch_norm(row[None], mean, variance, scale, shift, **frozen).y[0]
@@ -48,12 +48,8 @@ def _inference_parameters(bn: Any) -> tuple[Any, Any, Any, Any, float]:
             "a convolution cannot hold bn's ReLU: set bn.activation = None, and apply it yourself"
         )
     vectors = bn.running_mean, bn.running_var, bn.weight, bn.bias
-    mean, variance, scale, shift = (None if v is None else _float64(v) for v in vectors)
+    mean, variance, scale, shift = (None if v is None else as_float64(v) for v in vectors)
     return mean, variance, scale, shift, bn.epsilon if ours else bn.eps
-
-
-def _float64(vector: Any) -> Any:
-    return vector.double().numpy(force=True) if is_tensor(vector) else np.asarray(vector, "float64")
 
 
 def _checked_axis(shape: tuple[int, ...], channels: int, axis: int | None) -> int:

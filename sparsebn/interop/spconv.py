@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from sparsebn.backends.interface import Array
-from sparsebn.interop.torch import as_tensor, lightest
+from sparsebn.backends.tensors import as_tensor
+from sparsebn.interop.torch import lightest
 
 
 def pack(indices: Array, values: Array, shape: tuple[int, ...], rulebooks: dict[Any, Any]) -> Any:

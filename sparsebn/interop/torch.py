@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sparsebn.backends.interface import Array
+from sparsebn.backends.tensors import as_tensor
 from sparsebn.casting import as_numpy
-from sparsebn.dtypes import dtype_name
 
 
 def pack(indices: Array, values: Array, shape: tuple[int, ...]) -> Tensor:
@@ -30,16 +29,6 @@ def lightest(indices: Tensor, values: Tensor) -> tuple[Array, Array]:
     if not values.is_cpu or values.requires_grad or values.dtype is torch.bfloat16:
         return indices, values
     return as_numpy(indices), as_numpy(values)
-
-
-def as_tensor(array: Array) -> Tensor:
-    """A tensor on the array's memory, or on a copy where PyTorch cannot share it."""
-    if isinstance(array, Tensor):
-        return array
-    array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
-    if dtype_name(array.dtype) == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 def values_of(tensor: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsebn.backends.tensors import as_tensor
 from sparsebn.coo import SparseCOO, same_indices
-from sparsebn.interop.torch import as_tensor, sparse_like, values_of
+from sparsebn.interop.torch import sparse_like, values_of
 
 
 class Container(NamedTuple):

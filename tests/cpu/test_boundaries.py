@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparsebn as sb
-from sparsebn.backends.cpu import backend
+from sparsebn.backends.cpu.strips import CACHE_BYTES
 from tests.support import assert_same, check_exact, draw, draw_parameters, run_python
 
 
@@ -112,13 +112,18 @@ def test_16_bit_conversions_round_as_numpy_does(name):
         assert_same(convert(x, dtype).astype(np.float32), x.astype(dtype).astype(np.float32))
 
 
-@pytest.mark.parametrize("shape", [(3001, 48), (701, 250), (9001, 16), (7, 5, 4096), (7, 5, 4099)])
-@pytest.mark.parametrize("misalignment", [0, 4])
-def test_the_store_patterns_for_large_outputs_give_the_same_bits(monkeypatch, shape, misalignment):
-    x, y_grad = (draw(shape, seed).astype(np.float32) for seed in range(2))
-    expected = sb.batch_norm(x, data_layout="NCL")
-    expected_grad = sb.batch_norm_grad(x, y_grad, expected).x_grad
-    monkeypatch.setattr(backend, "_CACHE_BYTES", 0)
-    out = np.ndarray(shape, x.dtype, mmap.mmap(-1, x.nbytes + 4), misalignment)
-    assert_same(sb.batch_norm(x, data_layout="NCL", out=out).y, expected.y)
-    assert_same(sb.batch_norm_grad(x, y_grad, expected).x_grad, expected_grad)
+@pytest.mark.parametrize("shape", [(3, 48), (3, 251), (3, 5, 4096), (3, 5, 4099)])
+@pytest.mark.parametrize("misalignment", [0, 4, 16])
+def test_outputs_too_large_for_the_cache_get_the_same_bits(shape, misalignment):
+    small = draw(shape, axis=1).astype(np.float32)
+    frozen = *draw_parameters(shape[1]), True
+    options = {"data_layout": "NCL", "activation": "relu"}
+    result = sb.batch_norm(small, *frozen, residual=small, **options)
+    expected = result.y, *sb.batch_norm_grad(small, small, result)[::3]
+
+    copies = CACHE_BYTES // (2 * small.nbytes) + 1
+    x = np.concatenate([small] * copies)
+    out = np.ndarray(x.shape, x.dtype, mmap.mmap(-1, x.nbytes + 16), misalignment)
+    result = sb.batch_norm(x, *frozen, residual=x, out=out, **options)
+    for large, part in zip((out, *sb.batch_norm_grad(x, x, result)[::3]), expected, strict=True):
+        assert (large.reshape(copies, *shape) == part).all()

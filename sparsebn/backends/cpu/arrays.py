@@ -5,16 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from sparsebn.backends.cpu.compiler import Kernel
-from sparsebn.backends.cpu.memory import allocate
-from sparsebn.backends.cpu.vectors import Values, address
+from sparsebn.backends.cpu.memory import MIN_PLACED_BYTES, placed_beside
+from sparsebn.backends.cpu.passes import CpuPasses
+from sparsebn.backends.cpu.threads import thread_limit
 from sparsebn.backends.interface import Array, Order, Overlap, order_by_strides
-from sparsebn.dtypes import Precision, numpy_dtype
+from sparsebn.dtypes import FLOAT32, FLOAT64, Precision, numpy_dtype
 
-_CACHE_LINE = 64
-_PAGE = 4096
-_ANY = "float32"
-_MIN_PLACED_BYTES = 1 << 16
+_PLAIN = frozenset((FLOAT32, FLOAT64))
 
 
 class NumpyArrays:
@@ -29,7 +26,7 @@ class NumpyArrays:
             raise TypeError(f"{role} is a {type(array).__name__}, but must be a dense array")
         return np.asarray(array)
 
-    adopt_vector = adopt
+    adopt_vector = adopt_table = adopt
 
     def adopt_target(self, array: Any, role: str) -> Array:
         if not isinstance(array, np.ndarray):
@@ -39,6 +36,19 @@ class NumpyArrays:
         if not array.flags.c_contiguous and 0 in _footprint(array)[-1]:
             raise ValueError(f"{role} is written to, but it is broadcast along an axis")
         return self.adopt(array, role)
+
+    def are_plain(self, vectors: Sequence[Any], channels: int, written: bool) -> bool:
+        shape = (channels,)
+        for vector in vectors:
+            if vector is not None and not (
+                type(vector) is np.ndarray
+                and vector.shape == shape
+                and vector.dtype in _PLAIN
+                and vector.flags.c_contiguous
+            ):
+                return False
+        mean, variance = vectors[0], vectors[1]
+        return not written or mean is None or (mean.flags.writeable and variance.flags.writeable)
 
     def release(self, array: Array) -> Array:
         return array
@@ -50,11 +60,9 @@ class NumpyArrays:
         return array.transpose(order)
 
     def is_packed(self, array: Array) -> bool:
-        return bool(array.flags.c_contiguous and array.dtype.isnative)
+        return array.flags.c_contiguous and array.dtype.isnative  # type: ignore[no-any-return]
 
     def pack(self, array: Array) -> Array:
-        if array.flags.c_contiguous and array.dtype.isnative:
-            return array
         packed = self.empty_like(array, array.dtype)
         packed[...] = array
         return packed
@@ -62,13 +70,9 @@ class NumpyArrays:
     def empty_like(self, array: Array, dtype: Any) -> Array:
         if not dtype.isnative:
             dtype = dtype.newbyteorder()
-        size = array.size * dtype.itemsize
-        if size < _MIN_PLACED_BYTES:
+        if array.nbytes < MIN_PLACED_BYTES:
             return np.empty(array.shape, dtype)
-        # Start on a cache line, so that no store straddles two, and half a page from the input.
-        # An output just ahead of it within the page stalls each load behind the last store.
-        buffer = allocate(size + _PAGE)
-        return np.ndarray(array.shape, dtype, buffer, _placement[_ANY, _ANY](array, buffer))
+        return placed_beside(array, dtype)
 
     def dtype_for(self, precision: Precision) -> Any:
         return numpy_dtype(precision.name)
@@ -86,11 +90,11 @@ class NumpyArrays:
         return Overlap.PARTIAL if np.shares_memory(first, second) else Overlap.NONE
 
 
-@Kernel
-def _placement(array: Values, buffer: Values) -> Any:
-    """Compiled only because `array.ctypes.data` would take a microsecond each."""
-    start = (address(array) + _PAGE // 2) & -_CACHE_LINE
-    return (start - address(buffer)) % _PAGE
+class NumpyBackend(NumpyArrays, CpuPasses):
+    thread_limit = staticmethod(thread_limit)
+
+    def as_plain(self, vector: Array) -> Array:
+        return np.ascontiguousarray(vector, vector.dtype if vector.dtype in _PLAIN else FLOAT64)
 
 
 def _footprint(array: Array) -> tuple[Any, ...]:

@@ -3,16 +3,15 @@
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import FunctionType
-from typing import Any, NewType, TypeVar, cast, get_args, get_type_hints
+from typing import Annotated, Any, NewType, TypeVar, get_args, get_origin, get_type_hints
 
 import numba
 from numba import types
-from numba.extending import register_jitable
 
-from sparsebn.backends.cpu.vectors import Values, ValuesType
+from sparsebn.backends.cpu.operands import PARAMETER, Parameter, Values, ValuesType
 from sparsebn.dtypes import dtype_name
 
 Table = NewType("Table", Any)  # type: ignore[valid-newtype]
@@ -23,7 +22,10 @@ Matrix = NewType("Matrix", Any)  # type: ignore[valid-newtype]
 Integers = NewType("Integers", Any)  # type: ignore[valid-newtype]
 """A contiguous int64 vector."""
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+_Value = TypeVar("_Value")
+Constant = Annotated[_Value, "constant"]
+"""A function, dtype or flag that the variant gives. These parameters come first."""
+
 
 # No reference counting, and division by zero follows IEEE instead of raising.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -31,71 +33,71 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _FIXED_TYPES = {
     Table: types.float64[:, ::1],
     Integers: types.int64[::1],
+    Parameter: PARAMETER,
     int: types.intp,
     float: types.float64,
     bool: types.boolean,
 }
 
 
-def inlined(function: Function) -> Function:
-    """Make a helper callable from kernels. LLVM inlines it, so constant arguments fold."""
-    register_jitable(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
-    return function
-
-
 class Kernel(dict[Any, Callable[..., Any]]):
-    """A function whose compiled variants are looked up as `kernel[dtypes](arguments)`.
+    """A function whose compiled variants are looked up as `kernel[key](arguments)`.
 
-    `dtypes` has one entry for each parameter annotated `Values` or `Matrix`, in order: its
-    dtype, or None for an argument that is None. A variant trusts its caller and checks nothing.
+    The key has an entry for each parameter annotated `Constant`, which is then left out of the
+    arguments, and for each annotated `Values` or `Matrix`: its dtype, or None if it is None. A
+    variant trusts its caller and checks nothing.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
+        self._compiled: dict[str, Any] = {}  # By name, which NumPy's and PyTorch's dtypes share.
 
     def __missing__(self, key: Any) -> Callable[..., Any]:
-        dtypes = key if isinstance(key, tuple) else (key,)
-        names = [None if dtype is None else dtype_name(dtype) for dtype in dtypes]
-        dispatcher = numba.njit(nogil=True, **_OPTIONS)(self._twin(names))
-        with suppress(RuntimeError):  # No writable folder: compile in each process.
-            dispatcher.enable_caching()
-        signature = self._signature(names)
-        try:
-            dispatcher.compile(signature)
-        except OSError:  # A full disk loses the cache entry, not the compiled code.
-            if signature not in dispatcher.overloads:
-                raise
-        self[key] = variant = dispatcher.overloads[signature].entry_point
-        _DISPATCHERS.append(dispatcher)
-        return cast(Callable[..., Any], variant)
+        hints = get_type_hints(self.function, include_extras=True)
+        del hints["return"]
+        entries = key if isinstance(key, tuple) else (key,)
+        constants = entries[: sum(get_origin(hint) is Annotated for hint in hints.values())]
+        dtypes = [None if kind is None else dtype_name(kind) for kind in entries[len(constants) :]]
+        labels = [getattr(entry, "__name__", entry) for entry in (self.function, *constants)]
+        name = "_".join(map(str, [*labels, *dtypes]))
+        if name not in self._compiled:
+            remaining = iter([*constants, *dtypes])
+            signature = tuple(_numba_type(hint, remaining.__next__) for hint in hints.values())
+            self._compiled.setdefault(name, self._compile(name, signature))
+        (compiled,) = self._compiled[name].overloads.values()
+        variant: Callable[..., Any] = compiled.entry_point
+        self[key] = variant = partial(variant, *constants) if constants else variant
+        return variant
 
-    def _twin(self, names: list[str | None]) -> Callable[..., Any]:
+    def _compile(self, name: str, signature: tuple[Any, ...]) -> Any:
         # Numba names cache files after the function. A name per variant keeps two processes from
         # racing on one index, and the digest retires entries whose helpers have changed.
         twin = FunctionType(self.function.__code__, self.function.__globals__)
-        twin.__qualname__ = "_".join([self.function.__name__, *map(str, names), _source_digest()])
-        return twin
+        twin.__qualname__ = f"{name}_{_source_digest()}"
+        dispatcher = numba.njit(nogil=True, **_OPTIONS)(twin)
+        with suppress(RuntimeError):  # No writable folder: compile in each process.
+            dispatcher.enable_caching()
+        try:
+            dispatcher.compile(signature)
+        except OSError:  # A full disk loses the cache entry, not the compiled code.
+            if not dispatcher.overloads:
+                raise
+        return dispatcher
 
-    def _signature(self, names: list[str | None]) -> tuple[Any, ...]:
-        hints = get_type_hints(self.function)
-        del hints["return"]
-        remaining = iter(names)
-        return tuple(_numba_type(hint, remaining.__next__) for hint in hints.values())
 
-
-_DISPATCHERS: list[Any] = []  # They own the machine code behind each variant.
-
-
-def _numba_type(hint: Any, next_dtype: Callable[[], str | None]) -> Any:
-    hint = next(iter(get_args(hint)), hint)
-    if hint in (Values, Matrix):
-        dtype = next_dtype()
-        if dtype is None:
-            return types.none
-        return ValuesType(dtype) if hint is Values else getattr(types, dtype)[:, ::1]
+def _numba_type(hint: Any, next_entry: Callable[[], Any]) -> Any:
+    if get_origin(hint) is Annotated:
+        return types.Omitted(next_entry())
+    if hint in _FIXED_TYPES:
+        return _FIXED_TYPES[hint]
+    if get_origin(hint) is tuple:
+        return types.Tuple([_numba_type(part, next_entry) for part in get_args(hint)])
     if hasattr(hint, "_fields"):
         return types.NamedUniTuple(types.intp, len(hint._fields), hint)
-    return _FIXED_TYPES[hint]
+    dtype = next_entry()
+    if dtype is None:
+        return types.none
+    return ValuesType(dtype) if Values in (hint, *get_args(hint)) else getattr(types, dtype)[:, ::1]
 
 
 @cache

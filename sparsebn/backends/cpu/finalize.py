@@ -1,15 +1,22 @@
 """The per-channel step: merge partial moments, guard, and update the running statistics."""
 
-from math import isfinite, sqrt
+from math import inf
 
-from sparsebn.backends.cpu.compiler import Kernel, Matrix, Table, inlined
+from sparsebn.backends.cpu.access import address, get, load, put, store
+from sparsebn.backends.cpu.compiler import Kernel, Matrix, Table
+from sparsebn.backends.cpu.formats import LANES
+from sparsebn.backends.cpu.helpers import inlined
+from sparsebn.backends.cpu.operands import Parameter, views
+from sparsebn.backends.cpu.vectors import Mask, Vector, count_true, magnitude, splat, sqrt, where
 from sparsebn.backends.interface import (
+    BIAS,
     COUNT,
     INVSTD,
     MEAN_OUT,
     MOMENT_ROWS,
     OFFSET,
     PIVOT,
+    SCALE,
     TABLE_ROWS,
     USED_INVSTD,
     USED_MEAN,
@@ -19,96 +26,157 @@ from sparsebn.backends.interface import (
 )
 
 # This backend's table has three more rows, for the running statistics and the guard's verdict.
-RUNNING_MEAN, RUNNING_VARIANCE, REJECTED = range(TABLE_ROWS, CPU_TABLE_ROWS := TABLE_ROWS + 3)
+_RUNNING_MEAN, _RUNNING_VARIANCE, REJECTED = range(TABLE_ROWS, CPU_TABLE_ROWS := TABLE_ROWS + 3)
+
+Parameters = tuple[Parameter, Parameter, Parameter, Parameter]
+Moments = tuple[Vector, Vector, Vector, Vector]
 
 
 @Kernel
 def from_batch(
     parts: Table,
+    parameters: Parameters,
     table: Table,
     report: Matrix,
     epsilon: float,
-    tracking: bool,
-    keep: float,
-    take: float,
-    unbiased: bool,
+    update: tuple[float, float, bool, bool],
     largest: float,
+    expected: int,
 ) -> int:
-    """Use the merged `parts`. Counts the channels whose statistics are NaN or above `largest`."""
-    rejections = 0
-    for channel in range(table.shape[1]):
+    """Use the merged `parts`. Counts the channels whose statistics are NaN or above `largest`.
+
+    The running statistics are written only if that count is the one `expected`.
+    """
+    keep, take, unbiased, in_place = update
+    tracking = _is_given(parameters[0])
+    rejections, channels = 0, table.shape[1]
+    for channel in range(0, channels, LANES):
+        lanes = channels - channel
         count, pivot, offset, variance = _merge(parts, channel)
-        table[COUNT, channel] = count
-        table[PIVOT, channel] = pivot
-        table[OFFSET, channel] = offset
-        table[VARIANCE, channel] = variance
-        table[INVSTD, channel] = _inverse_deviation(variance + epsilon)
+        moments = splat(count), pivot, offset, variance
+        invstd = _inverse_deviation(variance + epsilon)
 
         mean = pivot + offset
         if unbiased and count > 1:
-            variance *= count / (count - 1)
-        rejected = not isfinite(variance)
+            variance = variance * (count / (count - 1))
+        rejected = ~(variance < inf)
+        old_mean = _given(parameters[0], channel, lanes, 0.0)
+        old_variance = _given(parameters[1], channel, lanes, 0.0)
         if tracking:
             mean, variance = take * mean, take * variance
             if keep > 0:
-                mean += keep * table[RUNNING_MEAN, channel]
-                variance += keep * table[RUNNING_VARIANCE, channel]
-        rejected = rejected or abs(mean) > largest or variance > largest
-        if not tracking or (count > 1 and not rejected):
-            table[RUNNING_MEAN, channel] = mean
-            table[RUNNING_VARIANCE, channel] = variance
-        table[REJECTED, channel] = rejected
-        rejections += rejected
-        _report(table, report, channel)
+                mean, variance = mean + keep * old_mean, variance + keep * old_variance
+        rejected = rejected | (magnitude(mean) > largest) | (variance > largest)
+        if tracking:
+            kept = rejected | (splat(count) <= 1.0)
+            mean, variance = where(kept, old_mean, mean), where(kept, old_variance, variance)
+        put(table, _RUNNING_MEAN, channel, mean)
+        put(table, _RUNNING_VARIANCE, channel, variance)
+        running = mean, variance
+        rejections += _record(
+            table, report, channel, parameters, moments, invstd, running, rejected
+        )
+
+    if in_place and rejections == expected:
+        for channel in range(0, channels, LANES):
+            _overwrite(parameters[0], channel, table, _RUNNING_MEAN)
+            _overwrite(parameters[1], channel, table, _RUNNING_VARIANCE)
     return rejections
 
 
 @Kernel
-def from_running(table: Table, report: Matrix, epsilon: float, inverted: bool) -> int:
+def from_running(
+    parameters: Parameters, table: Table, report: Matrix, epsilon: float, inverted: bool
+) -> int:
     """Use the running statistics. Counts the channels whose variance is negative."""
-    rejections = 0
-    for channel in range(table.shape[1]):
-        variance = table[RUNNING_VARIANCE, channel]
-        table[COUNT, channel] = table[OFFSET, channel] = 0.0
-        table[PIVOT, channel] = table[RUNNING_MEAN, channel]
-        table[VARIANCE, channel] = variance
-        table[INVSTD, channel] = variance if inverted else _inverse_deviation(variance + epsilon)
-        table[REJECTED, channel] = variance < 0
-        rejections += variance < 0
-        _report(table, report, channel)
+    rejections, channels = 0, table.shape[1]
+    for channel in range(0, channels, LANES):
+        mean = _given(parameters[0], channel, channels - channel, 0.0)
+        variance = _given(parameters[1], channel, channels - channel, 1.0)
+        invstd = variance if inverted else _inverse_deviation(variance + epsilon)
+        moments, running = (splat(0.0), mean, splat(0.0), variance), (mean, variance)
+        rejections += _record(
+            table, report, channel, parameters, moments, invstd, running, variance < 0.0
+        )
     return rejections
 
 
 @inlined
-def _merge(parts: Table, channel: int) -> tuple[float, float, float, float]:
+def _merge(parts: Table, channel: int) -> tuple[float, Vector, Vector, Vector]:
     """Chan's formula, with every mean taken as an offset from the first pivot."""
-    count = pivot = offset = variance = 0.0
-    row = 0
-    while row < parts.shape[0]:
-        added = parts[row + COUNT, channel]
+    count, row = 0.0, 0
+    pivot = offset = variance = splat(0.0)
+    while row < len(parts):
+        added = parts[row + COUNT, 0]
+        part_pivot = get(parts, row + PIVOT, channel)
+        part_offset = get(parts, row + OFFSET, channel)
+        part_variance = get(parts, row + VARIANCE, channel)
         if count == 0 and added > 0:
-            pivot, offset = parts[row + PIVOT, channel], parts[row + OFFSET, channel]
-            variance = parts[row + VARIANCE, channel]
+            pivot, offset, variance = part_pivot, part_offset, part_variance
         elif added > 0:
             old, new = count / (count + added), added / (count + added)
-            gap = (parts[row + PIVOT, channel] - pivot) + (parts[row + OFFSET, channel] - offset)
+            gap = (part_pivot - pivot) + (part_offset - offset)
             offset += new * gap
-            variance = old * variance + new * parts[row + VARIANCE, channel] + old * new * gap * gap
-        count += added
-        row += MOMENT_ROWS
+            variance = old * variance + new * part_variance + old * new * gap * gap
+        count, row = count + added, row + MOMENT_ROWS
     return count, pivot, offset, variance
 
 
 @inlined
-def _inverse_deviation(variance: float) -> float:
+def _inverse_deviation(variance: Vector) -> Vector:
     # Zero makes a constant channel come out as its bias when epsilon is 0 too.
-    return 0.0 if variance == 0 else 1.0 / sqrt(variance)
+    return where(variance == 0.0, 0.0, 1.0 / sqrt(variance))
 
 
 @inlined
-def _report(table: Table, report: Matrix, channel: int) -> None:
-    report[MEAN_OUT, channel] = table[RUNNING_MEAN, channel]
-    report[VARIANCE_OUT, channel] = table[RUNNING_VARIANCE, channel]
-    report[USED_MEAN, channel] = table[PIVOT, channel] + table[OFFSET, channel]
-    report[USED_INVSTD, channel] = table[INVSTD, channel]
-    report[USED_VARIANCE, channel] = table[VARIANCE, channel]
+def _record(
+    table: Table,
+    report: Matrix,
+    channel: int,
+    parameters: Parameters,
+    moments: Moments,
+    invstd: Vector,
+    running: tuple[Vector, Vector],
+    rejected: Mask,
+) -> int:
+    """Fill a vector's columns of the table and the report, and count the rejected among them."""
+    count, pivot, offset, variance = moments
+    lanes = table.shape[1] - channel
+    put(table, COUNT, channel, count)
+    put(table, PIVOT, channel, pivot)
+    put(table, OFFSET, channel, offset)
+    put(table, VARIANCE, channel, variance)
+    put(table, INVSTD, channel, invstd)
+    put(table, SCALE, channel, _given(parameters[2], channel, lanes, 1.0))
+    put(table, BIAS, channel, _given(parameters[3], channel, lanes, 0.0))
+    put(table, REJECTED, channel, where(rejected, 1.0, 0.0))
+    put(report, MEAN_OUT, channel, running[0])
+    put(report, VARIANCE_OUT, channel, running[1])
+    put(report, USED_MEAN, channel, pivot + offset)
+    put(report, USED_INVSTD, channel, invstd)
+    put(report, USED_VARIANCE, channel, variance)
+    rejections: int = count_true(rejected, lanes)
+    return rejections
+
+
+@inlined
+def _is_given(parameter: Parameter) -> bool:
+    narrow, wide = views(parameter)
+    return bool(address(narrow) | address(wide))
+
+
+@inlined
+def _given(parameter: Parameter, channel: int, lanes: int, default: float) -> Vector:
+    narrow, wide = views(parameter)
+    if address(narrow):
+        return load(narrow, channel, lanes) * splat(1.0)
+    return load(wide, channel, lanes) if address(wide) else splat(default)
+
+
+@inlined
+def _overwrite(parameter: Parameter, channel: int, table: Table, row: int) -> None:
+    narrow, wide = views(parameter)
+    if address(narrow):
+        store(narrow, channel, table.shape[1] - channel, get(table, row, channel))
+    elif address(wide):
+        store(wide, channel, table.shape[1] - channel, get(table, row, channel))

@@ -52,6 +52,11 @@ def resize(builder: Any, vector: Any, kind: Any) -> Any:
     return builder.fpext(vector, kind) if kind == F64 else builder.fptrunc(vector, kind)
 
 
+def has_masks(context: Any) -> bool:
+    """Whether the target's masked loads and stores are as fast as whole ones."""
+    return {"+avx512bw", "+avx512vl"} <= set(context.codegen().magic_tuple()[2].split(","))
+
+
 def _converts_half(context: Any) -> bool:
     triple, _, features = context.codegen().magic_tuple()
     return triple.startswith(("aarch64", "arm64")) or {"+avx", "+f16c"} <= set(features.split(","))

@@ -6,35 +6,54 @@
 An outlier's x_grad magnifies any error in the sums by its distance from the mean. So sum(d)
 corrects the mean, and the sums are float64 throughout. Only 16-bit results can afford to add each
 strip in float32, and sum(g * g) tells whether they could.
+
+A ReLU's gate is read from `output`, or recomputed in the dtype `gate_work`, or absent. Each kernel
+says whether its dtypes were wide enough, and has left the gradients alone if they were not.
 """
 
 from math import inf
 
-from sparsebn.backends.cpu.compiler import Kernel, Matrix, Table, inlined
+import numpy as np
+
+from sparsebn.backends.cpu.access import get, put
+from sparsebn.backends.cpu.compiler import Constant, Kernel, Matrix, Table
+from sparsebn.backends.cpu.formats import LANES
+from sparsebn.backends.cpu.helpers import inlined
 from sparsebn.backends.cpu.launch import for_each_chunk
-from sparsebn.backends.cpu.normalize import along, line_of, too_large, too_small
+from sparsebn.backends.cpu.lines import (
+    CENTRE,
+    INTERCEPT,
+    LINE_ROWS,
+    SLOPE,
+    Line,
+    along,
+    fit_line,
+    line_of,
+    out_of_reach,
+    too_large,
+)
+from sparsebn.backends.cpu.operands import Values
+from sparsebn.backends.cpu.scratch import free, zeros
+from sparsebn.backends.cpu.slots import (
+    accumulate,
+    channels_to_slots,
+    coefficient,
+    slots_to_channels,
+)
+from sparsebn.backends.cpu.strips import read, should_stream, write
 from sparsebn.backends.cpu.threads import Crew
 from sparsebn.backends.cpu.vectors import (
-    Values,
     Vector,
+    count_true,
     first_lanes,
     full_like,
     is_narrow,
     multiply_add,
-    where_above,
+    rounded_like,
+    splat,
+    where,
 )
-from sparsebn.backends.cpu.walk import (
-    Strip,
-    Walk,
-    accumulate,
-    channels_to_slots,
-    coefficient,
-    read,
-    slots_apart,
-    slots_to_channels,
-    visit_strips,
-    write,
-)
+from sparsebn.backends.cpu.walk import STORING, STREAMING, SUMMING, Strip, Walk, Walker, plan
 from sparsebn.backends.interface import (
     COUNT,
     INVSTD,
@@ -45,64 +64,51 @@ from sparsebn.backends.interface import (
     SUM_D,
     SUM_G,
     SUM_GD,
+    Layout,
 )
 from sparsebn.dtypes import PRECISIONS
 
-_D, _G, _GD, _GG = range(GRADIENT_SUMS := 4)
+_D, _G, _GD, _GG = range(_SUMS := 4)
 
-# x_grad = GAIN * (g - ((x - centre) * slope + intercept)): a line, as in the forward, and a gain.
-_CENTRE, _SLOPE, _INTERCEPT, _GAIN = range(TREND_ROWS := 4)
+# x_grad = gain * (g - trend(x)), where the trend is a line, as in the forward.
+_GAIN = LINE_ROWS
 
-_HEIGHT = 16
 _FLOAT32_NOISE = (4 * 2.0**-24 / PRECISIONS["float16"].tolerance) ** 2
 _MAX_FLOAT32_INVSTD = 1e4  # Beyond it, g * d might underflow.
 
 
 @Kernel
 def sum_gradients(
+    walker: Constant[Walker],
+    work: Constant[type],
+    gate_work: Constant[type | None],
     crew: Crew,
-    walk: Walk,
+    layout: Layout,
     x: Values,
     y_grad: Values,
-    gate_line: Matrix | None,
-    gate_output: Values | None,
+    output: Values | None,
     threshold: float,
     table: Table,
-    means: Matrix,
-    partial: Table,
     sums: Table,
     parameter_grads: Matrix,
     recentre: bool,
 ) -> bool:
-    """Sum each strip in the dtype of `means`, and say whether float32 is enough for 16 bits."""
-    for channel in range(walk.channels):
-        means[0, channel] = table[PIVOT, channel] + table[OFFSET, channel]
-    channels_to_slots(walk, means)
-    arguments = (x, y_grad, gate_line, gate_output, threshold, means, partial)
-    for_each_chunk(crew, walk.chunks, False, visit_strips, (walk, _HEIGHT, _sum_strip, arguments))
-    slots_to_channels(walk, partial, GRADIENT_SUMS)
-
-    count = walk.size // walk.channels
-    enough = True
-    for channel in range(walk.channels):
-        invstd, g = table[INVSTD, channel], partial[_G, channel]
-        mean = table[PIVOT, channel] + table[OFFSET, channel]
-        rounding = means[0, channel * slots_apart(walk)] - mean
-        d, gd = partial[_D, channel] + count * rounding, partial[_GD, channel] + g * rounding
-        # What is left of g once its mean and its trend in x are taken out, against the most that
-        # an outlier, at sqrt(n) deviations, could make of the sums' rounding.
-        gg = partial[_GG, channel] * count
-        left = gg - g * g - 2 * (gd * invstd) * (gd * invstd)
-        noise = gg * max(count, table[COUNT, channel]) * _FLOAT32_NOISE
-        enough &= (left >= noise) & (invstd < _MAX_FLOAT32_INVSTD) & (left < inf)
-        sums[SUM_1, channel] = count
-        sums[SUM_D, channel] = d
-        sums[SUM_G, channel] = g
-        sums[SUM_GD, channel] = gd
-        if recentre and count > 0:
-            gd -= g * (d / count)
-        parameter_grads[0, channel] = gd * invstd if count > 0 else 0.0
-        parameter_grads[1, channel] = g
+    walk = plan(layout, True)
+    gate, means = zeros(gate_work, LINE_ROWS, walk.slots), zeros(work, 1, walk.slots)
+    partial = zeros(np.float64, walk.chunks * _SUMS, walk.slots)
+    enough = fit_line(walk, table, gate)
+    if enough:
+        for channel in range(0, walk.channels, LANES):
+            put(means, 0, channel, get(table, PIVOT, channel) + get(table, OFFSET, channel))
+        channels_to_slots(walk, means)
+        arguments = (x, y_grad, gate, output, threshold, means, partial)
+        for_each_chunk(crew, walk.chunks, False, walker, (walk, SUMMING, _sum_strip, arguments))
+        slots_to_channels(walk, partial, _SUMS)
+        count = float(layout[0] * layout[2])
+        enough = _finish_sums(table, means, partial, count, sums, parameter_grads, recentre)
+    free(gate)
+    free(means)
+    free(partial)
     return enough
 
 
@@ -112,7 +118,7 @@ def _sum_strip(
     x: Values,
     y_grad: Values,
     gate_line: Matrix | None,
-    gate_output: Values | None,
+    output: Values | None,
     threshold: float,
     means: Matrix,
     partial: Table,
@@ -122,18 +128,53 @@ def _sum_strip(
     sum_d = sum_g = sum_gd = sum_gg = full_like(mean, 0.0)
     for step in range(strip.steps):
         value = read(x, strip, step)
-        g = _gated(strip, step, value, y_grad, gate, gate_output, threshold)
+        g = _gated(strip, step, value, y_grad, gate, output, threshold)
         d = first_lanes(value - mean, strip.lanes)
         sum_d += d
         sum_g += g
         sum_gd = multiply_add(g, d, sum_gd)
-        if is_narrow(mean):
-            sum_gg = multiply_add(g, g, sum_gg)
+        sum_gg = multiply_add(g, g, sum_gg)
     if is_narrow(mean):
-        accumulate(partial, _GG, GRADIENT_SUMS, strip, sum_gg)
-    accumulate(partial, _D, GRADIENT_SUMS, strip, sum_d)
-    accumulate(partial, _G, GRADIENT_SUMS, strip, sum_g)
-    accumulate(partial, _GD, GRADIENT_SUMS, strip, sum_gd)
+        accumulate(partial, _GG, _SUMS, strip, sum_gg)
+    accumulate(partial, _D, _SUMS, strip, sum_d)
+    accumulate(partial, _G, _SUMS, strip, sum_g)
+    accumulate(partial, _GD, _SUMS, strip, sum_gd)
+
+
+@inlined
+def _finish_sums(
+    table: Table,
+    means: Matrix,
+    partial: Table,
+    count: float,
+    sums: Table,
+    parameter_grads: Matrix,
+    recentre: bool,
+) -> bool:
+    doubts, channels = 0, table.shape[1]
+    for channel in range(0, channels, LANES):
+        invstd, g = get(table, INVSTD, channel), get(partial, _G, channel)
+        mean = get(table, PIVOT, channel) + get(table, OFFSET, channel)
+        rounded = rounded_like(mean, means)
+        d = get(partial, _D, channel) + count * (rounded - mean)
+        gd = get(partial, _GD, channel) + g * (rounded - mean)
+        if is_narrow(rounded):
+            # What is left of g once its mean and its trend in x are taken out, against the most
+            # that an outlier, at sqrt(n) deviations, could make of the sums' rounding.
+            gg = get(partial, _GG, channel) * count
+            left = gg - g * g - 2.0 * (gd * invstd) * (gd * invstd)
+            noise = gg * (max(count, table[COUNT, 0]) * _FLOAT32_NOISE)
+            sure = (noise <= left) & (left < inf) & (invstd < _MAX_FLOAT32_INVSTD)
+            doubts += count_true(~sure, channels - channel)
+        put(sums, SUM_1, channel, splat(count))
+        put(sums, SUM_D, channel, d)
+        put(sums, SUM_G, channel, g)
+        put(sums, SUM_GD, channel, gd)
+        if recentre:
+            gd = gd - g * (d / count)
+        put(parameter_grads, 0, channel, gd * invstd if count > 0 else splat(0.0))
+        put(parameter_grads, 1, channel, g)
+    return doubts == 0
 
 
 @inlined
@@ -142,68 +183,75 @@ def _gated(
     step: int,
     x: Vector,
     y_grad: Values,
-    line: tuple[Vector, Vector, Vector] | None,
+    line: Line | None,
     output: Values | None,
     threshold: float,
 ) -> Vector:
     """y_grad where the ReLU, if any, let its input through. `along` repeats the forward's bits."""
     g = read(y_grad, strip, step)
     if line is not None:
-        g = where_above(g, along(line, x), threshold)
+        g = where(along(line, x) > threshold, g, 0.0)
     if output is not None:
-        g = where_above(g, read(output, strip, step), threshold)
+        g = where(read(output, strip, step) > threshold, g, 0.0)
     return g
 
 
 @Kernel
-def fit_trend(walk: Walk, table: Table, sums: Matrix | None, trend: Matrix) -> bool:
-    """Fill each slot's coefficients, and say whether float32 can work with them."""
-    fits = True
-    for channel in range(walk.channels):
-        invstd = table[INVSTD, channel]
-        gain = table[SCALE, channel] * invstd
-        trend[_GAIN, channel] = gain
-        if too_large(gain) | too_small(gain):
-            fits = False
-        if sums is not None:
-            count = sums[SUM_1, channel]
-            mean = table[PIVOT, channel] + table[OFFSET, channel]
-            mean_error, mean_g = sums[SUM_D, channel] / count, sums[SUM_G, channel] / count
-            correlation = (sums[SUM_GD, channel] / count - mean_g * mean_error) * invstd
-            slope = correlation * invstd
-            trend[_CENTRE, channel] = mean + mean_error
-            trend[_SLOPE, channel] = slope
-            centre_error = (mean - trend[_CENTRE, channel]) + mean_error
-            trend[_INTERCEPT, channel] = mean_g - centre_error * slope
-            if too_large(mean) | too_large(mean_g) | too_large(correlation) | too_large(slope):
-                fits = False
-            if too_small(slope) | too_small(mean_g):
-                fits = False
-    channels_to_slots(walk, trend)
+def propagate(
+    walker: Constant[Walker],
+    work: Constant[type],
+    gate_work: Constant[type | None],
+    frozen: Constant[bool],
+    crew: Crew,
+    layout: Layout,
+    x: Values,
+    y_grad: Values,
+    output: Values | None,
+    threshold: float,
+    table: Table,
+    sums: Table,
+    x_grad: Values,
+    residual_grad: Values | None,
+) -> bool:
+    """With `frozen` statistics, `sums` is not read."""
+    walk = plan(layout, False)
+    gate, trend = zeros(gate_work, LINE_ROWS, walk.slots), zeros(work, _GAIN + 1, walk.slots)
+    fits = fit_line(walk, table, gate) and _fit_trend(walk, table, sums, frozen, trend)
+    visit = _propagate_strip
+    arguments = (x, y_grad, gate, output, threshold, trend, frozen, x_grad, residual_grad)
+    if fits and should_stream(walk, x_grad, 3) and should_stream(walk, residual_grad, 3):
+        for_each_chunk(crew, walk.chunks, True, walker, (walk, STREAMING, visit, arguments))
+    elif fits:
+        for_each_chunk(crew, walk.chunks, True, walker, (walk, STORING, visit, arguments))
+    free(gate)
+    free(trend)
     return fits
 
 
-@Kernel
-def propagate(
-    crew: Crew,
-    walk: Walk,
-    x: Values,
-    y_grad: Values,
-    gate_line: Matrix | None,
-    gate_output: Values | None,
-    threshold: float,
-    trend: Matrix,
-    frozen: bool,
-    x_grad: Values,
-    residual_grad: Values | None,
-    height: int,
-    streaming: bool,
-) -> None:
-    operands = (x, y_grad, gate_line, gate_output, threshold)
-    arguments = (*operands, trend, frozen, x_grad, residual_grad, streaming)
-    for_each_chunk(
-        crew, walk.chunks, True, visit_strips, (walk, height, _propagate_strip, arguments)
-    )
+@inlined
+def _fit_trend(walk: Walk, table: Table, sums: Table, frozen: bool, trend: Matrix) -> bool:
+    misfits = 0
+    for channel in range(0, walk.channels, LANES):
+        invstd = get(table, INVSTD, channel)
+        mean = get(table, PIVOT, channel) + get(table, OFFSET, channel)
+        gain = get(table, SCALE, channel) * invstd
+        put(trend, _GAIN, channel, gain)
+        misfit = out_of_reach(gain)
+        if not frozen:
+            count = sums[SUM_1, 0]
+            mean_error = get(sums, SUM_D, channel) / count
+            mean_g = get(sums, SUM_G, channel) / count
+            correlation = (get(sums, SUM_GD, channel) / count - mean_g * mean_error) * invstd
+            centre, slope = rounded_like(mean + mean_error, trend), correlation * invstd
+            put(trend, CENTRE, channel, centre)
+            put(trend, SLOPE, channel, slope)
+            put(trend, INTERCEPT, channel, mean_g - ((mean - centre) + mean_error) * slope)
+            misfit = misfit | too_large(mean) | too_large(correlation)
+            misfit = misfit | out_of_reach(slope) | out_of_reach(mean_g)
+        if is_narrow(rounded_like(gain, trend)):
+            misfits += count_true(misfit, walk.channels - channel)
+    channels_to_slots(walk, trend)
+    return misfits == 0
 
 
 @inlined
@@ -212,21 +260,20 @@ def _propagate_strip(
     x: Values,
     y_grad: Values,
     gate_line: Matrix | None,
-    gate_output: Values | None,
+    output: Values | None,
     threshold: float,
     trend: Matrix,
     frozen: bool,
     x_grad: Values,
     residual_grad: Values | None,
-    streaming: bool,
 ) -> None:
     gate = line_of(gate_line, strip) if gate_line is not None else None
     line, gain = line_of(trend, strip), coefficient(trend, _GAIN, strip)
     for step in range(strip.steps):
         value = read(x, strip, step)
-        g = _gated(strip, step, value, y_grad, gate, gate_output, threshold)
+        g = _gated(strip, step, value, y_grad, gate, output, threshold)
         if residual_grad is not None:
-            write(residual_grad, strip, step, g, False)
+            write(residual_grad, strip, step, g)
         # Frozen statistics leave x out altogether: a zero slope would let its NaN in.
         gradient = gain * g if frozen else gain * (g - along(line, value))
-        write(x_grad, strip, step, gradient, streaming)
+        write(x_grad, strip, step, gradient)

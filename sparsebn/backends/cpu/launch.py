@@ -16,7 +16,7 @@ _WORD = ir.IntType(64)
 _ZERO, _ONE = _WORD(0), _WORD(1)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
 def for_each_chunk(
     typing: Any, crew: Any, chunks: Any, backwards: Any, task: Any, arguments: Any
 ) -> Any:
@@ -30,14 +30,16 @@ def for_each_chunk(
 
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         crew, chunks, backwards, _, arguments = operands
+        kinds = signature.args[-1]
         threads, parallel_for, busy = cgutils.unpack_tuple(builder, crew)
+        threads = builder.select(builder.icmp_signed("<", chunks, threads), chunks, threads)
         # Flipping these bits of a chunk's number reverses each thread's run.
         spare_bits = builder.ctlz(builder.sub(threads, _ONE), cgutils.false_bit)
         mirror = builder.lshr(builder.sub(chunks, _ONE), builder.sub(_WORD(64), spare_bits))
         data = cgutils.make_anonymous_struct(
             builder, [builder.select(backwards, mirror, _ZERO), arguments]
         )
-        callback = _callback(context, builder.module, task, task_signature, data.type)
+        callback = _callback(context, builder.module, task, task_signature, data.type, kinds)
         # The pool slices an array that starts at address 1 and has one byte per chunk, so a
         # slice's address is its first chunk plus one. It would not offset a null address.
         job = [
@@ -63,7 +65,9 @@ def for_each_chunk(
     return types.none(crew, types.intp, types.boolean, task, arguments), emit
 
 
-def _callback(context: Any, module: Any, task: Any, signature: Any, data_type: Any) -> Any:
+def _callback(
+    context: Any, module: Any, task: Any, signature: Any, data_type: Any, kinds: Any
+) -> Any:
     """An LLVM function in the pool's convention: (addresses, sizes, steps, data)."""
     callback, builder = _new_function(
         module, "run_chunks", ir.FunctionType(ir.VoidType(), [_WORD.as_pointer()] * 4)
@@ -72,7 +76,7 @@ def _callback(context: Any, module: Any, task: Any, signature: Any, data_type: A
     addresses, sizes, _, data = callback.args
     data = builder.load(builder.bitcast(data, data_type.as_pointer()))
     mirror, arguments = cgutils.unpack_tuple(builder, data, 2)
-    arguments = cgutils.unpack_tuple(builder, arguments, len(signature.args) - 1)
+    arguments = cgutils.unpack_tuple(builder, _with_constants(context, builder, arguments, kinds))
 
     first = builder.sub(builder.load(addresses), _ONE)
     run_chunk = _numba_function(context, module, task, signature)
@@ -82,6 +86,16 @@ def _callback(context: Any, module: Any, task: Any, signature: Any, data_type: A
     builder.fence("seq_cst")  # Streamed stores are otherwise unordered.
     builder.ret_void()
     return callback
+
+
+def _with_constants(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    """Arguments reach a thread through memory, where LLVM loses sight of which are constant."""
+    if isinstance(kind, types.Literal):
+        return context.get_constant(kind.literal_type, kind.literal_value)
+    if not isinstance(kind, types.BaseAnonymousTuple):
+        return value
+    parts = zip(cgutils.unpack_tuple(builder, value, len(kind)), kind, strict=True)
+    return context.make_tuple(builder, kind, [_with_constants(context, builder, *p) for p in parts])
 
 
 def _numba_function(context: Any, module: Any, task: Any, signature: Any) -> Any:

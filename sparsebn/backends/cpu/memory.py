@@ -8,12 +8,20 @@ import mmap
 import weakref
 from collections import deque
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsebn.backends.cpu.access import CACHE_LINE, address
+from sparsebn.backends.cpu.compiler import Kernel
+from sparsebn.backends.cpu.operands import Values
+from sparsebn.backends.interface import Array
+
+MIN_PLACED_BYTES = 1 << 16
+
 _KEPT_SIZES = range(16 << 20, 1 << 30) if hasattr(mmap, "MADV_FREE") else range(0)
-_HUGE_PAGE = 2 << 20
+_PAGE, _HUGE_PAGE = 4096, 2 << 20
 
 _spares: deque[mmap.mmap] = deque(maxlen=4)
 
@@ -22,9 +30,25 @@ _spares: deque[mmap.mmap] = deque(maxlen=4)
 np.empty(31 << 20, np.uint8)
 
 
-def allocate(size: int) -> NDArray[np.uint8]:
-    if size not in _KEPT_SIZES:
-        return np.empty(size, np.uint8)
+def placed_beside(array: Array, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An output shaped like `array`, on a cache line, and just behind it within the page.
+
+    A processor compares only that part of two addresses at first. With the output further on,
+    loads would wait for earlier stores that merely look alike.
+    """
+    size = array.nbytes // array.itemsize * dtype.itemsize + _PAGE
+    buffer = _kept(size) if size in _KEPT_SIZES else np.empty(size, np.uint8)
+    return np.ndarray(array.shape, dtype, buffer, _offset["float32", "float32"](array, buffer))
+
+
+@Kernel
+def _offset(array: Values, buffer: Values) -> Any:
+    """Compiled, for any dtype, only because `array.ctypes.data` takes a microsecond."""
+    start = (address(array) - 2 * CACHE_LINE) & -CACHE_LINE
+    return (start - address(buffer)) % _PAGE
+
+
+def _kept(size: int) -> NDArray[np.uint8]:
     block = _take_spare(size) or _map(size)
     buffer = np.frombuffer(block, np.uint8, size)
     # Every view of the output holds `buffer`, so the block is idle once `buffer` is gone.

@@ -5,97 +5,92 @@ is accurate when the pivot lies within about a standard deviation of the mean, w
 themselves reveal. A channel whose pivot missed is measured again, about the mean just found.
 """
 
-from math import isfinite, nan
+from math import inf, nan
 
-from sparsebn.backends.cpu.compiler import Kernel, Matrix, Table, inlined
+import numpy as np
+
+from sparsebn.backends.cpu.access import get, load, put, store
+from sparsebn.backends.cpu.compiler import Constant, Kernel, Matrix, Table
 from sparsebn.backends.cpu.formats import LANES
+from sparsebn.backends.cpu.helpers import inlined
 from sparsebn.backends.cpu.launch import for_each_chunk
-from sparsebn.backends.cpu.threads import Crew
-from sparsebn.backends.cpu.vectors import Values, first_lanes, full_like, load, multiply_add, store
-from sparsebn.backends.cpu.walk import (
-    Strip,
-    Walk,
+from sparsebn.backends.cpu.operands import Values
+from sparsebn.backends.cpu.scratch import free, zeros
+from sparsebn.backends.cpu.slots import (
     accumulate,
     channels_to_slots,
     coefficient,
-    read,
-    slots_apart,
     slots_to_channels,
-    visit_strips,
 )
-from sparsebn.backends.interface import COUNT, OFFSET, PIVOT, VARIANCE
+from sparsebn.backends.cpu.strips import read
+from sparsebn.backends.cpu.threads import Crew
+from sparsebn.backends.cpu.vectors import (
+    count_true,
+    first_lanes,
+    full_like,
+    magnitude,
+    multiply_add,
+    where,
+)
+from sparsebn.backends.cpu.walk import SUMMING, Strip, Walker, plan
+from sparsebn.backends.interface import COUNT, OFFSET, PIVOT, VARIANCE, Layout
 
-DEVIATIONS, SQUARES = range(MOMENT_SUMS := 2)
+_DEVIATIONS, _SQUARES = range(_SUMS := 2)
 
-# Together these bound the error: a float32 sum has at most _HEIGHT terms, and the subtraction
-# that gives the variance magnifies its rounding at most _MAX_CANCELLATION times.
-_HEIGHT = 16
+# The subtraction that gives the variance may magnify the sums' rounding this many times.
 _MAX_CANCELLATION = 2.5
 _LAST_ATTEMPT = 2
 
 # Places along the outer and inner axes. Irrational steps keep time with no period in the data.
-_SAMPLES = tuple((step * (1 + 5**0.5) / 2 % 1, step * 2**0.5 % 1) for step in range(1, 17))
+_SAMPLES, _ACROSS, _ALONG = 16, (5**0.5 - 1) / 2, 2**0.5 - 1
 
 
 @Kernel
 def measure(
-    crew: Crew, walk: Walk, x: Values, pivots: Matrix, sums: Table, moments: Table, attempt: int
+    walker: Constant[Walker],
+    work: Constant[type],
+    crew: Crew,
+    layout: Layout,
+    x: Values,
+    moments: Table,
+    attempt: int,
 ) -> int:
-    """Fill `moments` and count the channels that need another attempt, marked by a COUNT of 0.
+    """Fill `moments`, at first zeros, and count the channels that need another attempt.
 
-    Attempts after the first take float64 pivots.
+    Those are left with a COUNT of 0. Attempts after the first work in float64.
     """
-    count = walk.size // walk.channels
+    walk = plan(layout, True)
+    pivots, sums = zeros(work, 1, walk.slots), zeros(np.float64, walk.chunks * _SUMS, walk.slots)
     if attempt == 0:
-        _sample_pivots(walk, x, pivots)
-    else:
-        for channel in range(walk.channels):
-            pivots[0, channel] = moments[PIVOT, channel]
+        _sample_pivots(layout, x, pivots)
+    for channel in range(0, walk.channels, LANES):
+        if attempt == 0:
+            put(moments, PIVOT, channel, get(pivots, 0, channel))
+        else:
+            put(pivots, 0, channel, get(moments, PIVOT, channel))
     channels_to_slots(walk, pivots)
-    arguments = (x, pivots, sums)
-    for_each_chunk(crew, walk.chunks, False, visit_strips, (walk, _HEIGHT, _sum_strip, arguments))
-    slots_to_channels(walk, sums, MOMENT_SUMS)
-
-    unsettled = 0
-    for channel in range(walk.channels):
-        if attempt > 0 and moments[COUNT, channel] > 0:
-            continue
-        pivot = pivots[0, channel * slots_apart(walk)]
-        offset = sums[DEVIATIONS, channel] / count
-        square = sums[SQUARES, channel] / count
-        variance = square - offset * offset
-        if isfinite(square):
-            settled = square <= _MAX_CANCELLATION * variance or attempt == _LAST_ATTEMPT
-        else:
-            settled = attempt > 0  # float32 may have overflowed where float64 will not.
-        if settled:
-            moments[COUNT, channel] = count
-            moments[PIVOT, channel] = pivot
-            moments[OFFSET, channel] = offset if isfinite(square) else nan
-            moments[VARIANCE, channel] = max(variance, 0.0) if isfinite(square) else nan
-        else:
-            mean = pivot + offset
-            moments[COUNT, channel] = 0.0
-            moments[PIVOT, channel] = mean if isfinite(mean) else 0.0
-            unsettled += 1
+    for_each_chunk(crew, walk.chunks, False, walker, (walk, SUMMING, _sum_strip, (x, pivots, sums)))
+    slots_to_channels(walk, sums, _SUMS)
+    unsettled = _settle(sums, float(layout[0] * layout[2]), moments, attempt)
+    free(pivots)
+    free(sums)
     return unsettled
 
 
 @inlined
-def _sample_pivots(walk: Walk, x: Values, pivots: Matrix) -> None:
+def _sample_pivots(layout: Layout, x: Values, pivots: Matrix) -> None:
     """The mean of a few scattered elements: exactly the constant, for a constant channel."""
-    period = walk.channels * walk.inner
-    outer = walk.size // period
-    together = LANES if walk.inner == 1 else 1
-    for channel in range(0, walk.channels, together):
-        lanes = min(together, walk.channels - channel)
-        first = load(x, channel * walk.inner, lanes)
+    outer, channels, inner = layout
+    together = LANES if inner == 1 else 1
+    for channel in range(0, channels, together):
+        lanes = min(together, channels - channel)
+        first = load(x, channel * inner, lanes)
         total = full_like(first, 0.0)
-        for across, along in _SAMPLES:
-            at = int(across * outer) * period + int(along * walk.inner) + channel * walk.inner
-            total += load(x, at, lanes) - first
-        mean = multiply_add(total, full_like(total, 1 / len(_SAMPLES)), first)
-        store(pivots, (0, channel), lanes, mean)
+        for sample in range(1, _SAMPLES + 1):
+            across, along = sample * _ACROSS, sample * _ALONG
+            row, place = int((across - int(across)) * outer), int((along - int(along)) * inner)
+            total += load(x, (row * channels + channel) * inner + place, lanes) - first
+        store(pivots, (0, channel), lanes, multiply_add(total, 1 / _SAMPLES, first))
 
 
 @inlined
@@ -106,5 +101,29 @@ def _sum_strip(strip: Strip, x: Values, pivots: Matrix, sums: Table) -> None:
         deviation = first_lanes(read(x, strip, step) - pivot, strip.lanes)
         deviations += deviation
         squares = multiply_add(deviation, deviation, squares)
-    accumulate(sums, DEVIATIONS, MOMENT_SUMS, strip, deviations)
-    accumulate(sums, SQUARES, MOMENT_SUMS, strip, squares)
+    accumulate(sums, _DEVIATIONS, _SUMS, strip, deviations)
+    accumulate(sums, _SQUARES, _SUMS, strip, squares)
+
+
+@inlined
+def _settle(sums: Table, count: float, moments: Table, attempt: int) -> int:
+    unsettled, channels = 0, moments.shape[1]
+    for channel in range(0, channels, LANES):
+        offset = get(sums, _DEVIATIONS, channel) / count
+        square = get(sums, _SQUARES, channel) / count
+        variance, finite = square - offset * offset, square < inf
+        settled = finite if attempt == _LAST_ATTEMPT else square <= _MAX_CANCELLATION * variance
+        # On the first attempt, float32 may have overflowed where float64 will not.
+        settled = settled & finite if attempt == 0 else settled | ~finite
+
+        earlier, pivot = get(moments, COUNT, channel) > 0.0, get(moments, PIVOT, channel)
+        settled, mean = settled | earlier, pivot + offset
+        next_pivot = where(magnitude(mean) < inf, mean, 0.0)
+        offset = where(finite, offset, nan)
+        variance = where(finite, where(variance < 0.0, 0.0, variance), nan)
+        put(moments, COUNT, channel, where(settled, count, 0.0))
+        put(moments, PIVOT, channel, where(settled, pivot, next_pivot))
+        put(moments, OFFSET, channel, where(earlier, get(moments, OFFSET, channel), offset))
+        put(moments, VARIANCE, channel, where(earlier, get(moments, VARIANCE, channel), variance))
+        unsettled += count_true(~settled, channels - channel)
+    return unsettled

@@ -34,7 +34,7 @@ class _Pool(NamedTuple):
     min_elements: int
 
 
-_SOLO = Crew(1, 0, 0)
+SOLO = Crew(1, 0, 0)
 _BUSY = ctypes.c_int64(0)
 
 
@@ -59,14 +59,14 @@ def single_threaded() -> Iterator[None]:
         _limit.threads = before
 
 
-def crew_for(chunks: int, elements: int, limit: int) -> Crew:
+def crew_for(elements: int, limit: int) -> Crew:
     """As many threads as the work, `limit`, OMP_NUM_THREADS and Numba's own setting allow."""
-    if chunks == 1 or limit == 1 or _forked:
-        return _SOLO
+    if limit == 1 or _forked:
+        return SOLO
     crews, current_size, min_elements = _pool()
     if elements < min_elements:
-        return _SOLO
-    return crews[min(chunks, limit, current_size(), len(crews)) - 1]
+        return SOLO
+    return crews[min(limit, current_size(), len(crews)) - 1]
 
 
 @cache

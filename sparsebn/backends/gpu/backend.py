@@ -11,7 +11,6 @@ import torch
 import triton
 import triton.language as tl
 
-from sparsebn.backends.gpu.arrays import DeviceTensors
 from sparsebn.backends.gpu.gradients import Operands, merge_gradients, propagate, sum_gradients
 from sparsebn.backends.gpu.normalize import normalize
 from sparsebn.backends.gpu.statistics import Source, from_batch, measure
@@ -29,6 +28,7 @@ from sparsebn.backends.interface import (
     Update,
     largest_statistic,
 )
+from sparsebn.backends.tensors import Tensors
 from sparsebn.dtypes import Precision, precision_of
 
 # 256 threads give each 16 bytes of a 16-bit tile. Left to itself, ptxas spills to save registers.
@@ -38,7 +38,7 @@ LAUNCH_OPTIONS = {
 }
 
 
-class GpuBackend(DeviceTensors):
+class GpuBackend(Tensors):
     def moments(self, x: Array, layout: Layout, exact: bool) -> Array:
         grid, tiling, size, part_count = plan(layout, True)
         parts = self._matrix(part_count * MOMENT_ROWS, tiling.channels)

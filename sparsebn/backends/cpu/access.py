@@ -1,0 +1,119 @@
+"""Loads and stores of vectors, the only code that knows how numbers are stored.
+
+Memory is either `Values` and a flat position, or a matrix and (row, column). Each access touches
+only its first `lanes` elements, so none reaches past an array's end.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from sparsebn.backends.cpu.formats import BYTES, LANES, STORED, has_masks, narrow, widen
+from sparsebn.backends.cpu.operands import ValuesType
+from sparsebn.backends.cpu.primitives import BYTE_POINTER, INT32, WORD, Site, primitive, suffix
+from sparsebn.backends.cpu.vectors import Vector, held_in
+
+CACHE_LINE = 64
+STREAM_ALIGNMENT = 16  # All that NumPy promises of an array.
+
+
+@primitive(lambda memory, at, lanes: held_in(memory))
+def load(site: Site, memory: Any, at: Any, lanes: Any) -> Vector:
+    """`lanes` elements from position `at`, then zeros."""
+    return _load(site, _element(site, memory, at), lanes)
+
+
+@primitive(lambda memory, at, lanes, vector: types.none)
+def store(site: Site, memory: Any, at: Any, lanes: Any, vector: Vector) -> None:
+    _store(site, _element(site, memory, at), lanes, vector)
+
+
+@primitive(lambda matrix, row, column: held_in(matrix))
+def get(site: Site, matrix: Any, row: Any, column: Any) -> Vector:
+    """As much of a row, from `column` on, as fits in a vector."""
+    return _load(site, *_rest_of_row(site, matrix, row, column))
+
+
+@primitive(lambda matrix, row, column, vector: types.none)
+def put(site: Site, matrix: Any, row: Any, column: Any, vector: Vector) -> None:
+    _store(site, *_rest_of_row(site, matrix, row, column), vector)
+
+
+@primitive(lambda values, at, vector: types.none)
+def stream(site: Site, values: Any, at: Any, vector: Vector) -> None:
+    """Store a whole vector past the cache, at a multiple of STREAM_ALIGNMENT."""
+    builder = site.builder
+    stored = narrow(site.context, builder, vector, site.types[0].dtype)
+    pointer = builder.bitcast(_element(site, values, at), stored.type.as_pointer())
+    instruction = builder.store(stored, pointer, align=STREAM_ALIGNMENT)
+    instruction.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
+
+
+@primitive(lambda memory, at: types.none)
+def prefetch(site: Site, memory: Any, at: Any) -> None:
+    """Ask L2, which can wait on more lines, for a vector or a matrix entry. Any place is safe."""
+    start, kind = site.builder.bitcast(_element(site, memory, at), BYTE_POINTER), site.types[0]
+    size = LANES * BYTES[kind.dtype] if isinstance(kind, ValuesType) else 1
+    for offset in range(0, size, CACHE_LINE):
+        line = site.builder.gep(start, [INT32(offset)])
+        site.call("llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(2), INT32(1))
+
+
+@primitive(lambda values: types.intp)
+def address(site: Site, values: Any) -> Any:
+    return site.builder.ptrtoint(values, WORD)
+
+
+@primitive(lambda values: types.intp)
+def itemsize(site: Site, values: Any) -> Any:
+    return WORD(BYTES[site.types[0].dtype])
+
+
+def _element(site: Site, memory: Any, at: Any) -> Any:
+    builder, kind = site.builder, site.types[0]
+    if isinstance(kind, ValuesType):
+        return builder.gep(memory, [builder.mul(at, WORD(BYTES[kind.dtype]))])
+    index = site.context.cast(builder, at, site.types[1], types.UniTuple(types.intp, 2))
+    return _rest_of_row(site, memory, *cgutils.unpack_tuple(builder, index))[0]
+
+
+def _rest_of_row(site: Site, matrix: Any, row: Any, column: Any) -> tuple[Any, Any]:
+    """Where it starts, and its length."""
+    builder, kind = site.builder, site.types[0]
+    array = site.context.make_array(kind)(site.context, builder, matrix)
+    start = cgutils.get_item_pointer(site.context, builder, kind, array, [row, column])
+    return start, builder.sub(builder.extract_value(array.shape, 1), column)
+
+
+def _load(site: Site, start: Any, lanes: Any) -> Vector:
+    builder, dtype = site.builder, str(site.types[0].dtype)
+    kind = STORED[dtype]
+    pointer, stored = builder.bitcast(start, kind.as_pointer()), cgutils.alloca_once(builder, kind)
+
+    def masked(mask: Any) -> None:
+        operands = pointer, INT32(1), mask, ir.Constant(kind, None)
+        builder.store(site.call(f"llvm.masked.load.{suffix(kind)}.p0", kind, *operands), stored)
+
+    _on_lanes(site, lanes, masked)
+    return widen(site.context, builder, builder.load(stored), dtype)
+
+
+def _store(site: Site, start: Any, lanes: Any, vector: Vector) -> None:
+    stored = narrow(site.context, site.builder, vector, str(site.types[0].dtype))
+    operands = stored, site.builder.bitcast(start, stored.type.as_pointer()), INT32(1)
+    name = f"llvm.masked.store.{suffix(stored.type)}.p0"
+    _on_lanes(site, lanes, lambda mask: site.call(name, ir.VoidType(), *operands, mask))
+
+
+def _on_lanes(site: Site, lanes: Any, access: Callable[[Any], Any]) -> None:
+    """A full mask that is a constant makes a plain access. Where masks are slow, look for one."""
+    if has_masks(site.context):
+        access(site.mask(lanes))
+        return
+    with site.builder.if_else(site.builder.icmp_signed(">=", lanes, WORD(LANES))) as (whole, part):
+        with whole:
+            access(site.mask(WORD(LANES)))
+        with part:
+            access(site.mask(lanes))
