@@ -39,6 +39,12 @@ def checked_momentum(momentum: Any) -> float:
     return number
 
 
+def paddle_update(momentum: Any, unbiased: Any, in_place: bool) -> Update:
+    """Paddle's convention: `momentum` weights the old value."""
+    momentum = checked_momentum(momentum)
+    return Update(momentum, 1 - momentum, bool(unbiased), in_place)
+
+
 def pytorch_update(momentum: Any) -> Update:
     """PyTorch's convention: in place, `momentum` weights the batch, the variance is unbiased."""
     momentum = checked_momentum(momentum)

@@ -15,9 +15,19 @@ class Batch:
     operand is brought into the same order, and so is every result.
     """
 
-    __slots__ = ("backend", "channels", "given", "layout", "order", "precision", "shape", "x")
+    __slots__ = (
+        "_copied",
+        "backend",
+        "channels",
+        "given",
+        "layout",
+        "order",
+        "precision",
+        "shape",
+        "x",
+    )
 
-    def __init__(self, x: Any, axis: int) -> None:
+    def __init__(self, x: Any, axis: int, row_major: bool = False) -> None:
         self.backend = backend = backend_for(x)
         self.given = x = backend.adopt(x, "x")
         self.precision = precision_of(x.dtype, "x")
@@ -30,13 +40,14 @@ class Batch:
         if self.channels == 0:
             raise ValueError(f"x has shape {shape}, with no channels")
 
-        self.order = None
+        self.order, self._copied = None, False
         if not backend.is_packed(x):
-            self.order = order = backend.memory_order(x)
+            self.order = order = None if row_major else backend.memory_order(x)
             if order is not None:
                 x = backend.permute(x, order)
                 shape, axis = tuple(x.shape), order.index(axis % len(shape))
-            x = self._packed(x)
+            if not backend.is_packed(x):
+                x, self._copied = backend.pack(x), True
         self.x = x
         if len(shape) == 2 and axis:
             self.layout = (shape[0], shape[1], 1)
@@ -76,7 +87,8 @@ class Batch:
 
     def operand(self, array: Any, role: str) -> Array:
         """An input shaped like x, packed."""
-        return self._packed(self._like_x(self.backend.adopt(array, role), role))
+        array = self._like_x(self.backend.adopt(array, role), role)
+        return array if self.backend.is_packed(array) else self.backend.pack(array)
 
     def target(self, array: Any, role: str, **inputs: Any) -> tuple[Array, bool]:
         """The caller's output array in x's order, and whether it is x itself."""
@@ -94,9 +106,9 @@ class Batch:
         return target, overlaps["x"] is Overlap.EXACT
 
     def buffer_for(self, target: Array | None) -> Array:
-        """Where a pass should write: the target itself if it can, or a new array."""
+        """Where a pass should write: the target itself if it can, or an array of our own."""
         if target is None:
-            return self.backend.empty_like(self.x, self.x.dtype)
+            return self.x if self._copied else self.backend.empty_like(self.x, self.x.dtype)
         if self.backend.is_packed(target):
             return target
         return self.backend.empty_like(self.x, target.dtype)
@@ -111,9 +123,6 @@ class Batch:
             inverse = tuple(map(self.order.index, range(len(self.order))))
             buffer = self.backend.permute(buffer, inverse)
         return buffer
-
-    def _packed(self, array: Array) -> Array:
-        return array if self.backend.is_packed(array) else self.backend.pack(array)
 
     def _like_x(self, array: Array, role: str) -> Array:
         precision_of(array.dtype, role)

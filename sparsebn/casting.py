@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from sparsebn.backends import backend_for, is_tensor
+from sparsebn.backends import NUMPY, backend_for, is_tensor
+from sparsebn.backends.cpu.copies import MIN_COPIED_ELEMENTS
 from sparsebn.backends.interface import Array
-from sparsebn.dtypes import dtype_name, is_real, numpy_dtype
+from sparsebn.dtypes import PRECISIONS, dtype_name, is_real, numpy_dtype
 from sparsebn.extras import require
 from sparsebn.messages import list_channels
 
@@ -41,6 +42,10 @@ def as_dtype(array: Array, dtype: Any) -> Array:
 def cast_values(values: Array, dtype: Any, names: Sequence[str] | None = None) -> Array:
     """`values`, channels last, in `dtype`. A number that does not fit is a ValueError."""
     name = dtype_name(dtype)
+    if _converts_quickly(values, name):
+        converted = NUMPY.converted(values, PRECISIONS[name])
+        if converted is not None:
+            return converted
     library: Any = require("torch", "torch") if is_tensor(values) else np
     with np.errstate(over="ignore", invalid="ignore"):
         cast = as_dtype(values, name)
@@ -48,7 +53,10 @@ def cast_values(values: Array, dtype: Any, names: Sequence[str] | None = None) -
         return cast
 
     if "float" in name:
-        lost = library.isfinite(values) & ~library.isfinite(cast)
+        finite = library.isfinite(cast)
+        if finite.all():
+            return cast
+        lost = library.isfinite(values) & ~finite
         advice = ": normalize first and narrow after, by passing out= to batch_norm_coo"
     else:
         limits = np.iinfo(name)
@@ -59,3 +67,11 @@ def cast_values(values: Array, dtype: Any, names: Sequence[str] | None = None) -
         channels = np.flatnonzero(lost.reshape(-1, lost.shape[-1]).any(0).tolist())
         raise ValueError(f"{list_channels(channels, names)} would overflow {name}{advice}")
     return cast
+
+
+def _converts_quickly(values: Array, name: str) -> bool:
+    """Kernels take float64 to 16 bits by way of float32, which rounds twice."""
+    if is_tensor(values) or values.size < MIN_COPIED_ELEMENTS or not NUMPY.is_packed(values):
+        return False
+    pair = {dtype_name(values.dtype), name}
+    return len(pair & PRECISIONS.keys()) == 2 and (values.itemsize < 8 or name == "float32")

@@ -10,6 +10,7 @@ import numpy as np
 from sparsebn.backends import backend_for, is_tensor
 from sparsebn.backends.interface import Array
 from sparsebn.casting import as_numpy, cast_values
+from sparsebn.coalescing import add_runs, sorted_runs
 from sparsebn.dtypes import dtype_name, is_numeric
 from sparsebn.extras import require
 from sparsebn.grid import VoxelGrid
@@ -114,21 +115,15 @@ class SparseCOO:
     def coalesce(self) -> Self:
         """Sites in lexicographic order, each once, with repeated sites' values added."""
         indices, values = self.on_host("coalesce")
-        order = np.lexsort(indices[::-1])
-        ordered = indices[:, order]
-        is_first = np.ones(self.nnz, bool)
-        is_first[1:] = (ordered[:, 1:] != ordered[:, :-1]).any(axis=0)
-        if is_first.all() and np.array_equal(ordered, indices):
+        runs = sorted_runs(indices, self._shape[:-1])
+        if runs is None:
             return self
-        wide = np.float64 if "float" in dtype_name(values.dtype) else None
-        sums = np.add.reduceat(values[order], np.flatnonzero(is_first), dtype=wide)
-        return type(self)(
-            ordered[:, is_first],
-            cast_values(sums, values.dtype, self._names),
-            self._shape,
-            grid=self._grid,
-            channel_names=self._names,
-        )
+        order, bounds = runs
+        other = self.with_values(values)
+        other._indices = indices.take(order.take(bounds[:-1]), axis=1)
+        other._values = cast_values(add_runs(values, order, bounds), values.dtype, self._names)
+        other._kmaps, other._indices_dict = {}, {}
+        return other
 
     def to_dense(self, max_bytes: int = MAX_DENSE_BYTES) -> Array:
         """An array of `shape`, with repeated sites added and zeros elsewhere."""
@@ -287,10 +282,10 @@ def _checked_indices(indices: Any, rows: int) -> Array:
 def _checked_shape(shape: Sequence[int] | None, indices: Array, channels: int) -> tuple[int, ...]:
     needed = [0] * len(indices)
     if indices.shape[1]:
-        for axis, row in enumerate(indices):
-            if (lowest := int(row.min())) < 0:
-                raise ValueError(f"indices reach {lowest} on axis {axis}, but must not be negative")
-            needed[axis] = int(row.max()) + 1
+        if (lowest := int(indices.min())) < 0:
+            axis = int(indices.argmin()) // indices.shape[1]
+            raise ValueError(f"indices reach {lowest} on axis {axis}, but must not be negative")
+        needed = [int(row.max()) + 1 for row in indices]
     if shape is None:
         return (*needed, channels)
 

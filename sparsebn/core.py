@@ -3,34 +3,24 @@
 Each checks everything before anything is written, then runs the passes of the values' backend.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from sparsebn.arguments import checked_epsilon
-from sparsebn.backends.interface import MOMENT_ROWS, Array, Backend, Gate, Parameters, Update
+from sparsebn.backends.interface import (
+    MOMENT_ROWS,
+    Array,
+    Backend,
+    Gate,
+    Parameters,
+    Peers,
+    Reserve,
+    Update,
+)
 from sparsebn.batch import Batch
-from sparsebn.dtypes import PRECISIONS, Precision, precision_of
+from sparsebn.dtypes import PRECISIONS, precision_of
 
 # Deviations whose squares underflow in float32 count for nothing beside a larger epsilon.
 _MIN_FLOAT32_EPSILON = 1e-25
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class Reserve:
-    """What a backward needs to know about its forward. Opaque to users."""
-
-    table: Array
-    shape: tuple[int, ...]
-    axis: int
-    precision: Precision
-    batch_statistics: bool
-    relu_precision: Precision | None = None
-    """The output's precision, if a ReLU was fused."""
-    residual_precision: Precision | None = None
-    overwrote_x: bool = False
-
-    def __repr__(self) -> str:
-        return "<reserve space>"
 
 
 class Gradients(NamedTuple):
@@ -41,16 +31,6 @@ class Gradients(NamedTuple):
     bias_grad: Any
     residual_grad: Any
     """None if the forward had no residual."""
-
-
-class Peers(Protocol):
-    """The other holders of the batch's rows."""
-
-    def gather(self, moments: Any) -> Any:
-        """Everyone's moments, stacked."""
-
-    def add(self, sums: Any) -> Any:
-        """The total of everyone's gradient sums."""
 
 
 def merge(backend: Backend, parts: Array) -> Array:
@@ -73,12 +53,13 @@ def forward(
     residual: Any = None,
     out: Any = None,
     peers: Peers | None = None,
+    row_major: bool = False,
 ) -> tuple[Array, Array, Reserve]:
     """Normalize by the batch's statistics, or by `mean` and `variance` if there is no update.
 
-    Gives (y, report, reserve).
+    Gives (y, report, reserve). `y` has x's axis order in memory, unless it must be `row_major`.
     """
-    batch = Batch(x, axis)
+    batch = Batch(x, axis, row_major)
     backend = batch.backend
     epsilon = checked_epsilon(epsilon)
     if (mean is None) != (variance is None):
@@ -89,7 +70,10 @@ def forward(
     parameters = batch.parameters((mean, variance, scale, bias), written)
     addend = None if residual is None else batch.operand(residual, "residual")
     target, overwrites_x = None, False
+    record = backend.recorder(x, scale, bias, residual)
     if out is not None:
+        if record:
+            raise ValueError("out= would cut y off from autograd: leave it out, or use no_grad()")
         target, overwrites_x = batch.target(out, "out", residual=residual)
     y = batch.buffer_for(target)
 
@@ -113,8 +97,12 @@ def forward(
         precision_of(y.dtype) if relu else None,
         None if addend is None else precision_of(addend.dtype),
         overwrites_x,
+        peers,
     )
-    return batch.deliver(y, target, out), backend.release(report), reserve
+    y = batch.deliver(y, target, out)
+    if record:
+        y = record(x, scale, bias, residual, (y, reserve, backward))
+    return y, backend.release(report), reserve
 
 
 def restore(
@@ -143,11 +131,9 @@ def backward(
     y_grad: Any,
     reserve: Reserve,
     y: Any = None,
-    *,
-    out: Any = None,
     for_input: bool = True,
     for_parameters: bool = True,
-    peers: Peers | None = None,
+    out: Any = None,
 ) -> Gradients:
     """The gradients of the forward that left `reserve`. A ReLU with a residual reads `y`."""
     if reserve.overwrote_x:
@@ -170,6 +156,7 @@ def backward(
 
     sums = scale_grad = bias_grad = x_grad = residual_grad = None
     if for_parameters or reserve.batch_statistics:
+        peers = reserve.peers
         recentre = reserve.batch_statistics and peers is None
         sums, grads = backend.gradient_sums(batch.x, batch.layout, table, gradient, gate, recentre)
         if peers is not None:

@@ -37,6 +37,7 @@ PRECISIONS = {
 }
 
 
+@cache
 def dtype_name(dtype: Any) -> str:
     """The plain name of a NumPy or PyTorch dtype, such as "float16"."""
     if type(dtype).__module__ == "torch":

@@ -7,10 +7,10 @@ variance is biased.
 from typing import Any, NamedTuple
 
 from sparsebn import core
-from sparsebn.arguments import channel_axis, checked_momentum, is_relu
-from sparsebn.backends.interface import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT, Update
+from sparsebn.arguments import channel_axis, checked_momentum, is_relu, paddle_update
+from sparsebn.backends.interface import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT, Reserve
 from sparsebn.coo import SparseCOO
-from sparsebn.core import Gradients, Reserve
+from sparsebn.core import Gradients
 
 
 class BatchNormResult(NamedTuple):
@@ -64,10 +64,11 @@ def batch_norm(
     array([[-1., -1.],
            [ 1.,  1.]])
     """
-    momentum = checked_momentum(momentum)
-    update = None
-    if not (use_global_stats or (is_test and not trainable_statistics)):
-        update = Update(momentum, 1 - momentum, bool(unbiased), False)
+    if use_global_stats or (is_test and not trainable_statistics):
+        update = None
+        checked_momentum(momentum)
+    else:
+        update = paddle_update(momentum, unbiased, in_place=False)
     axis, relu = channel_axis(data_layout), is_relu(activation)
     y, report, reserve = core.forward(
         x, axis, mean, variance, scale, bias, epsilon, update, relu, residual, out

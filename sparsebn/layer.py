@@ -8,9 +8,15 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from sparsebn import core
-from sparsebn.arguments import channel_axis, checked_epsilon, checked_momentum, is_relu
+from sparsebn.arguments import (
+    channel_axis,
+    checked_epsilon,
+    checked_momentum,
+    is_relu,
+    paddle_update,
+)
 from sparsebn.backends import is_tensor
-from sparsebn.backends.interface import Update
+from sparsebn.backends.interface import Reserve
 from sparsebn.casting import as_float64, cast_values
 from sparsebn.coo import SparseCOO, values_in
 from sparsebn.dtypes import FLOAT32, FLOAT64, is_real
@@ -66,7 +72,7 @@ class BatchNorm:
         self.weight_grad: Any = None
         self.bias_grad: Any = None
         self.residual_grad: Any = None
-        self._last_call: tuple[Any, Any, core.Reserve] | None = None
+        self._last_call: tuple[Any, Any, Reserve] | None = None
 
     @property
     def affine(self) -> bool:
@@ -86,7 +92,6 @@ class BatchNorm:
 
     def __call__(self, x: Any, residual: Any = None, *, out: Any = None) -> Any:
         """`activation(norm(x) + residual)`, in the container that `x` came in."""
-        momentum = checked_momentum(self.momentum)
         sparse = isinstance(x, SparseCOO)
         y, _, reserve = core.forward(
             values_in(x),
@@ -96,7 +101,7 @@ class BatchNorm:
             self.weight,
             self.bias,
             self.epsilon,
-            None if self.frozen else Update(momentum, 1 - momentum, self.unbiased, True),
+            None if self.frozen else paddle_update(self.momentum, self.unbiased, in_place=True),
             is_relu(self.activation),
             x.values_of(residual, "residual") if sparse else residual,
             x.values_of(out, "out") if sparse else out,

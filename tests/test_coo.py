@@ -5,7 +5,8 @@ import pytest
 import scipy.sparse
 
 import sparsebn as sb
-from tests.support import assert_same, draw_cloud
+from sparsebn.dtypes import numpy_dtype
+from tests.support import DTYPES, assert_same, draw, draw_cloud
 
 ONES = np.ones((3, 2))
 
@@ -65,6 +66,38 @@ def test_astype_names_the_channel_that_would_overflow(kind, dtype):
 
 def test_astype_keeps_what_was_infinite_already():
     assert sb.SparseCOO([[0]], [[np.inf]]).astype(np.float16).values == np.inf
+
+
+@pytest.mark.parametrize("source", DTYPES)
+def test_astype_of_many_rows_rounds_once_and_still_refuses_overflow(source):
+    ties = 1 + 2.0 ** -np.array([8, 11, 24]) + 2.0**-40
+    values = np.resize([*draw((331,)), *ties, 1e-7, -0.0, np.nan, -np.inf], (7001, 5))
+    x = sb.SparseCOO(np.zeros((1, 7001), int), values.astype(numpy_dtype(source)))
+    for target in map(numpy_dtype, DTYPES):
+        assert x.astype(target).dtype == target
+        assert_same(x.astype(target).values, x.values.astype(target))
+    if source != "float16":
+        x.values[-1, 3] = -70_000
+        with pytest.raises(ValueError, match="channel 3 would overflow float16"):
+            x.astype("float16")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", ">f8", "int32", "complex64"])
+@pytest.mark.parametrize(("rows", "channels", "side"), [(3, 1, 1), (9000, 19, 9), (40, 3, 2**40)])
+def test_coalesce_gives_each_sites_exact_sum(dtype, rows, channels, side):
+    rng = np.random.default_rng(0)
+    indices = rng.choice(rng.integers(0, side, 9), (3, rows))
+    values = rng.integers(-9, 9, (rows, channels + 1)).astype(dtype)[:, 1:]
+    sites, places = np.unique(indices, axis=1, return_inverse=True)
+    sums = np.zeros((sites.shape[1], channels), dtype)
+    np.add.at(sums, places.ravel(), values)
+    merged = sb.SparseCOO(indices, values).coalesce()
+    assert (merged.indices.tolist(), merged.values.tolist()) == (sites.tolist(), sums.tolist())
+
+
+def test_coalesce_names_the_channel_whose_sum_would_overflow():
+    with pytest.raises(ValueError, match="channel 1 would overflow float16"):
+        sb.SparseCOO([[0, 0]], np.float16([[1, 4e4], [1, 4e4]])).coalesce()
 
 
 def test_coalesce_sorts_adds_and_drops_stale_maps():

@@ -11,12 +11,12 @@ import numpy as np
 from sparsebn.backends.cpu.arrays import NumpyBackend
 from sparsebn.backends.interface import Array, Backend
 
-_NUMPY = NumpyBackend()
+NUMPY = NumpyBackend()
 
 
 def backend_for(array: Array) -> Backend:
     if type(array) is np.ndarray or not is_tensor(array):
-        return _NUMPY
+        return NUMPY
     backend = tensor_backend(array.device)
     if backend is None:
         raise ValueError(

@@ -6,7 +6,8 @@ Every array that reaches a pass has been checked and is contiguous, with shape (
 up to a reshape. Per-channel data is a matrix with one column a channel and the rows named here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
@@ -70,6 +71,42 @@ class Gate(NamedTuple):
     """The output's."""
 
 
+class Peers(Protocol):
+    """The other holders of the batch's rows."""
+
+    def gather(self, moments: Any) -> Any:
+        """Everyone's moments, stacked."""
+
+    def add(self, sums: Any) -> Any:
+        """The total of everyone's gradient sums."""
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Reserve:
+    """What a backward needs to know about its forward. Opaque to users."""
+
+    table: Array
+    shape: tuple[int, ...]
+    axis: int
+    precision: Precision
+    batch_statistics: bool
+    relu_precision: Precision | None = None
+    """The output's precision, if a ReLU was fused."""
+    residual_precision: Precision | None = None
+    overwrote_x: bool = False
+    peers: Peers | None = None
+
+    def __repr__(self) -> str:
+        return "<reserve space>"
+
+
+Finished = tuple[Array, Reserve, Callable[..., Any]]
+"""A forward's output, its reserve, and the core's `backward`."""
+
+Recorder = Callable[[Array, Any, Any, Any, Finished], Array]
+"""Takes x, scale, bias and residual, and gives the output as autograd knows it."""
+
+
 class Overlap(Enum):
     NONE = "none"
     EXACT = "exact"
@@ -93,6 +130,9 @@ class Arrays(Protocol):
 
     def are_plain(self, vectors: Sequence[Any], channels: int, written: bool) -> bool:
         """Whether each is None or needs no adopting. `written` is about the first two."""
+
+    def recorder(self, x: Array, scale: Any, bias: Any, residual: Any) -> Recorder | None:
+        """None unless autograd expects to hear of a forward on these."""
 
     def release(self, array: Array) -> Array:
         """A table, or a part of one, as the kind of array that the caller passed."""

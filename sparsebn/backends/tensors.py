@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsebn.backends import graph
 from sparsebn.backends.cpu.arrays import NumpyArrays
-from sparsebn.backends.interface import Array, Order, Overlap, order_by_strides
+from sparsebn.backends.interface import Array, Order, Overlap, Recorder, order_by_strides
 from sparsebn.dtypes import Precision, dtype_name
 
 _NUMPY = NumpyArrays()
@@ -68,6 +69,15 @@ class Tensors:
                 return False
         return True
 
+    def recorder(self, x: Array, scale: Any, bias: Any, residual: Any) -> Recorder | None:
+        tracked = torch.is_grad_enabled() and (
+            x.requires_grad
+            or getattr(scale, "requires_grad", False)
+            or getattr(bias, "requires_grad", False)
+            or getattr(residual, "requires_grad", False)
+        )
+        return graph.record if tracked else None
+
     def release(self, array: Array) -> Array:
         return array
 
@@ -75,7 +85,7 @@ class Tensors:
         return None if array.is_contiguous() else order_by_strides(array.stride())
 
     def permute(self, array: Array, order: tuple[int, ...]) -> Array:
-        return _detached(array).permute(order)
+        return array.permute(order).detach()  # Autograd would refuse in-place work on a view.
 
     is_packed = staticmethod(Tensor.is_contiguous)
 

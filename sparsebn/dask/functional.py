@@ -7,7 +7,7 @@ import dask.array as da
 import numpy as np
 
 from sparsebn import core, functional
-from sparsebn.arguments import channel_axis
+from sparsebn.arguments import channel_axis, paddle_update
 from sparsebn.backends.cpu.threads import single_threaded
 from sparsebn.backends.interface import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT, Update
 from sparsebn.dask.reload import again_after
@@ -63,7 +63,7 @@ def batch_norm(
 
     if checked.reserve_space.batch_statistics:
         total = moments(x, data_layout)
-        update = Update(float(momentum), 1 - float(momentum), bool(unbiased), False)
+        update = paddle_update(momentum, unbiased, in_place=False)
         reported = _task(_report)(no_rows, vectors, epsilon, update, total)
         rows = da.from_delayed(reported, (4, no_rows.shape[1]), checked.saved_mean.dtype)
         used = total.mean, total.variance

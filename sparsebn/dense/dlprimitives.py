@@ -11,6 +11,7 @@ import numpy as np
 from sparsebn import core
 from sparsebn.arguments import checked_epsilon, checked_momentum, pytorch_update
 from sparsebn.backends import backend_for, is_tensor
+from sparsebn.backends.interface import Reserve
 from sparsebn.dtypes import precision_of
 from sparsebn.extras import require
 
@@ -77,7 +78,7 @@ class BatchNormOperator:
         self.mode = "predict"
         features = self.config.features
         self.parameters: list[Any] = [] if features == -1 else self._initial_parameters(features)
-        self._last_call: tuple[Any, core.Reserve] | None = None
+        self._last_call: tuple[Any, Reserve] | None = None
 
     @property
     def mode(self) -> str:

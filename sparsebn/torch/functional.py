@@ -8,9 +8,9 @@ from torch import Tensor
 
 from sparsebn.arguments import checked_momentum, is_relu
 from sparsebn.backends import tensor_backend
-from sparsebn.torch import autograd, operators, stock
-from sparsebn.torch.autograd import Call
+from sparsebn.torch import eager, operators, stock
 from sparsebn.torch.containers import container_of, residual_features
+from sparsebn.torch.eager import Call
 
 
 def batch_norm(
@@ -48,14 +48,13 @@ def run(input: Any, weight: Any, bias: Any, residual: Any, call: Call, ranks: ra
 
     if torch.compiler.is_compiling():
         ours = x.device.type in _COMPILED_DEVICES and not torch.compiler.is_exporting()
-        route = operators.batch_norm if ours else stock.batch_norm
+        y = (operators if ours else stock).batch_norm(x, weight, bias, residual, call)
     elif type(x) not in _PLAIN_TENSORS or tensor_backend(x.device) is None or _is_transformed():
-        route = stock.batch_norm
+        y = stock.batch_norm(x, weight, bias, residual, call)
     elif torch._C._len_torch_dispatch_stack():  # A mode that watches operators must see this one.
-        route = operators.batch_norm
+        y = operators.batch_norm(x, weight, bias, residual, call)
     else:
-        route = autograd.batch_norm
-    y = route(x, weight, bias, residual, call)
+        y = eager.forward(x, weight, bias, residual, call)[0]
     return y if container is None else container.replace(input, y)
 
 

@@ -9,8 +9,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from sparsebn.arguments import is_relu
 from sparsebn.torch import functional, spconv
-from sparsebn.torch.autograd import Call
 from sparsebn.torch.distributed import Peers, peers_in
+from sparsebn.torch.eager import Call
 
 _RUNNING = ("running_mean", "running_var")
 
@@ -26,7 +26,13 @@ class Layer(_BatchNorm):
 
     def forward(self, input: Any, residual: Any = None, activation: str | None = None) -> Any:
         """`activation(norm(input) + residual)` in one pass, in the input's container."""
-        mean, variance, steps = self.running_mean, self.running_var, None
+        try:  # Module.__getattr__ would take a microsecond for each.
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+            mean, variance = self._buffers["running_mean"], self._buffers["running_var"]
+        except KeyError:  # Pruned or parametrized.
+            weight, bias = self.weight, self.bias
+            mean, variance = self.running_mean, self.running_var
+        steps = None
         if self.training:
             if self.track_running_stats:
                 steps = self.num_batches_tracked
@@ -42,7 +48,7 @@ class Layer(_BatchNorm):
             steps if self.momentum is None else None,
             self._peers(),
         )
-        y = functional.run(input, self.weight, self.bias, residual, call, self._ranks)
+        y = functional.run(input, weight, bias, residual, call, self._ranks)
         if steps is not None:
             steps.add_(1)
         return y

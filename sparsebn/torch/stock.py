@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules._functions import SyncBatchNorm
 
-from sparsebn.torch.autograd import Call
+from sparsebn.torch.eager import Call
 
 
 def batch_norm(x: Tensor, weight: Any, bias: Any, residual: Any, call: Call) -> Tensor:

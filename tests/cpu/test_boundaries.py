@@ -81,6 +81,17 @@ def test_guard_pages():
     run_between_guard_pages(["float16", "float32", "float64"])
 
 
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("shape", [(17_001, 3), (1001, 37), (2, 17_003)])
+def test_copies_between_guard_pages(shape, at_end):
+    x = fenced(draw(shape).astype(np.float32), at_end)
+    for view in (x[:, 1:], x[:, :-1], x[:, -1:], x[::-1], x[:, ::-1], x[::-2, ::2], x.T[::-1]):
+        assert_same(sb.batch_norm(view).y, sb.batch_norm(view.copy("K")).y)
+    cloud = sb.SparseCOO(-np.arange(len(x))[None] % len(x), x)
+    assert_same(cloud.astype(np.float16).values, x.astype(np.float16))
+    assert_same(cloud.coalesce().values, x[cloud.indices[0]])
+
+
 def test_a_cpu_without_f16c_or_avx_under_bounds_checks(tmp_path):
     run_python(
         """

@@ -10,6 +10,7 @@ from tests.support import assert_close, assert_same, golden
 
 torch = pytest.importorskip("torch")
 from torch import nn
+from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 from sparsebn.torch import BatchNorm, SyncBatchNorm, batch_norm
@@ -156,6 +157,34 @@ def test_the_output_has_the_strides_that_pytorchs_would(device):
         assert BatchNorm(x.shape[1], device=device)(x).is_contiguous()
     image = torch.randn(2, 3, 4, 5, device=device).to(memory_format=torch.channels_last)
     assert SyncBatchNorm(3, device=device)(image).stride() == image.stride()
+
+
+def test_an_in_place_op_may_follow_a_channels_last_image(device):
+    x = torch.randn(2, 4, 5, 3, device=device, requires_grad=True)
+    layer = SyncBatchNorm(3, device=device)
+    y = layer(x.movedim(-1, 1)).relu_()
+    y.sum().backward()
+    gradients = x.grad, layer.weight.grad, layer.bias.grad
+    exact = reference_batch_norm(x, activation="relu")
+    assert exact.gradient_error(y.movedim(1, -1) > 0, *gradients) <= 1
+
+
+def test_a_pruned_or_parametrized_weight_is_the_one_used(device):
+    pruned, parametrized = BatchNorm(2, device=device), BatchNorm(2, device=device)
+    prune.custom_from_mask(pruned, "weight", torch.tensor([0, 1], device=device))
+    parametrize.register_parametrization(parametrized, "weight", nn.Softmax(0))
+    x = torch.randn(9, 2, device=device)
+    for layer, scale in [(pruned, [0, 1]), (parametrized, [0.5, 0.5])]:
+        assert reference_batch_norm(x, scale=scale).error(layer(x)) <= 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_large_strided_input_gives_the_same_bits_and_is_left_alone(device, dtype):
+    wide = torch.randn(9, 5000, device=device).to(dtype)
+    for x in (wide.T, wide.T.contiguous()[:, 2:]):
+        packed, layer = x.contiguous(), BatchNorm(x.shape[1], device=device)
+        assert_same(layer(x), layer(packed))
+        assert_same(x, packed)
 
 
 def test_only_the_input_is_kept_for_backward(device):

@@ -25,6 +25,19 @@ def load(site: Site, memory: Any, at: Any, lanes: Any) -> Vector:
     return _load(site, _element(site, memory, at), lanes)
 
 
+@primitive(lambda values, at, lanes, stride: held_in(values))
+def gather(site: Site, values: Any, at: Any, lanes: Any, stride: Any) -> Vector:
+    """`lanes` elements that lie `stride` apart, then the last one again."""
+    builder, dtype = site.builder, site.types[0].dtype
+    stored = ir.Constant(STORED[dtype], None)
+    start = builder.bitcast(_element(site, values, at), stored.type.element.as_pointer())
+    for lane in range(LANES):
+        steps = site.call("llvm.smin.i64", WORD, WORD(lane), builder.sub(lanes, WORD(1)))
+        element = builder.load(builder.gep(start, [builder.mul(steps, stride)]), align=1)
+        stored = builder.insert_element(stored, element, INT32(lane))
+    return widen(site.context, builder, stored, dtype)
+
+
 @primitive(lambda memory, at, lanes, vector: types.none)
 def store(site: Site, memory: Any, at: Any, lanes: Any, vector: Vector) -> None:
     _store(site, _element(site, memory, at), lanes, vector)

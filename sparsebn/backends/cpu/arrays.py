@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from sparsebn.backends.cpu.copies import convert
 from sparsebn.backends.cpu.memory import MIN_PLACED_BYTES, placed_beside
 from sparsebn.backends.cpu.passes import CpuPasses
 from sparsebn.backends.cpu.threads import thread_limit
-from sparsebn.backends.interface import Array, Order, Overlap, order_by_strides
+from sparsebn.backends.cpu.walk import walker_for
+from sparsebn.backends.interface import Array, Order, Overlap, Recorder, order_by_strides
 from sparsebn.dtypes import FLOAT32, FLOAT64, Precision, numpy_dtype
 
 _PLAIN = frozenset((FLOAT32, FLOAT64))
@@ -49,6 +51,9 @@ class NumpyArrays:
                 return False
         mean, variance = vectors[0], vectors[1]
         return not written or mean is None or (mean.flags.writeable and variance.flags.writeable)
+
+    def recorder(self, x: Array, scale: Any, bias: Any, residual: Any) -> Recorder | None:
+        return None
 
     def release(self, array: Array) -> Array:
         return array
@@ -92,6 +97,18 @@ class NumpyArrays:
 
 class NumpyBackend(NumpyArrays, CpuPasses):
     thread_limit = staticmethod(thread_limit)
+
+    def pack(self, array: Array) -> Array:
+        packed = self.packed_quickly(array, array.strides) if array.dtype.isnative else None
+        return super().pack(array) if packed is None else packed
+
+    def converted(self, array: Array, precision: Precision) -> Array | None:
+        """A packed array of floats in another precision, or None if that may not hold them."""
+        target, excess = self.empty_like(array, self.dtype_for(precision)), np.zeros((1, 1))
+        layout = (1, 1, array.size)
+        kernel = convert[walker_for(layout), array.dtype, target.dtype]
+        kernel(self.crew(array.size), layout, array, target, precision.largest, excess)
+        return None if excess[0, 0] else target
 
     def as_plain(self, vector: Array) -> Array:
         return np.ascontiguousarray(vector, vector.dtype if vector.dtype in _PLAIN else FLOAT64)

@@ -3,10 +3,12 @@
 from abc import abstractmethod
 from functools import cache
 from itertools import product
+from math import prod
 from typing import Any
 
 import numpy as np
 
+from sparsebn.backends.cpu.copies import MIN_COPIED_ELEMENTS, pack_matrix
 from sparsebn.backends.cpu.finalize import CPU_TABLE_ROWS, REJECTED, from_batch, from_running
 from sparsebn.backends.cpu.gradients import propagate, sum_gradients
 from sparsebn.backends.cpu.moments import measure
@@ -26,7 +28,7 @@ from sparsebn.backends.interface import (
     Update,
     largest_statistic,
 )
-from sparsebn.dtypes import Precision, precision_of
+from sparsebn.dtypes import PRECISIONS, Precision, dtype_name, precision_of
 from sparsebn.messages import list_channels, warn
 
 _NARROW_FIRST, _WIDE = (np.float32, np.float64), (np.float64,)
@@ -43,10 +45,13 @@ class CpuPasses:
     def as_plain(self, vector: Array) -> Array:
         """The vector itself if it is plain, and otherwise a plain copy."""
 
+    @abstractmethod
+    def empty_like(self, array: Array, dtype: Any) -> Array: ...
+
     def moments(self, x: Array, layout: Layout, exact: bool) -> Array:
         moments = np.zeros((MOMENT_ROWS, layout[1]))
         if layout[0] and layout[2]:
-            walker, crew, attempt = walker_for(layout), self._crew(layout), 0
+            walker, crew, attempt = walker_for(layout), self.crew(prod(layout)), 0
             work = np.float64 if exact or x.itemsize == 8 else np.float32
             while measure[walker, work, x.dtype](crew, layout, x, moments, attempt):
                 work, attempt = np.float64, attempt + 1
@@ -91,7 +96,7 @@ class CpuPasses:
     def normalize(
         self, x: Array, layout: Layout, table: Array, residual: Array | None, relu: bool, out: Array
     ) -> None:
-        walker, crew = walker_for(layout), self._crew(layout)
+        walker, crew = walker_for(layout), self.crew(prod(layout))
         addend = None if residual is None else residual.dtype
         for work in _WIDE if x.itemsize == 8 or out.itemsize == 8 else _NARROW_FIRST:
             kernel = normalize[walker, work, relu, x.dtype, addend, out.dtype]
@@ -107,7 +112,7 @@ class CpuPasses:
         gate: Gate | None,
         recentre: bool,
     ) -> tuple[Array, Array]:
-        walker, crew = walker_for(layout), self._crew(layout)
+        walker, crew = walker_for(layout), self.crew(prod(layout))
         output, output_dtype, threshold, gate_works = _gate(x, gate)
         sums = np.empty((SUM_ROWS, layout[1]))
         grads = np.empty((2, layout[1]), precision_of(x.dtype).statistics)
@@ -131,7 +136,7 @@ class CpuPasses:
         x_grad: Array,
         residual_grad: Array | None,
     ) -> None:
-        walker, crew = walker_for(layout), self._crew(layout)
+        walker, crew = walker_for(layout), self.crew(prod(layout))
         output, output_dtype, threshold, gate_works = _gate(x, gate)
         frozen, sums = sums is None, table if sums is None else sums
         passed = None if residual_grad is None else residual_grad.dtype
@@ -143,8 +148,20 @@ class CpuPasses:
             ):
                 break
 
-    def _crew(self, layout: Layout) -> Crew:
-        size = layout[0] * layout[1] * layout[2]
+    def packed_quickly(self, array: Array, strides: tuple[int, ...]) -> Array | None:
+        """A packed copy of a large matrix with these strides in bytes, or else None."""
+        size = array.nbytes // array.itemsize
+        if size < MIN_COPIED_ELEMENTS or len(strides) != 2 or 0 in strides:
+            return None
+        (pitch, stride), misfits = np.divmod(strides, array.itemsize)
+        if misfits.any() or dtype_name(array.dtype) not in PRECISIONS:
+            return None
+        packed = self.empty_like(array, array.dtype)
+        arguments = self.crew(size), tuple(array.shape), (pitch, stride), array, packed
+        pack_matrix[array.dtype, array.dtype](*arguments)
+        return packed
+
+    def crew(self, size: int) -> Crew:
         return SOLO if size < 2 * MIN_CHUNK_ELEMENTS else crew_for(size, self.thread_limit())
 
 

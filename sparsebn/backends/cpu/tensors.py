@@ -25,11 +25,17 @@ class CpuTensorBackend(Tensors, CpuPasses):
         narrow = vector.itemsize <= 4 and vector.is_floating_point()
         return (vector.float() if narrow else vector.double()).contiguous()
 
+    def pack(self, array: Array) -> Array:
+        packed = self.packed_quickly(array, tuple(n * array.itemsize for n in array.stride()))
+        return super().pack(array) if packed is None else packed
+
     def empty_like(self, array: Array, dtype: Any) -> Array:
         if array.nbytes >= MIN_PLACED_BYTES:
             output = torch.from_numpy(placed_beside(array, _FLOATS_BY_SIZE[dtype.itemsize]))
             return output.view(dtype) if dtype is torch.bfloat16 else output
-        return torch.empty_like(array) if dtype is array.dtype else super().empty_like(array, dtype)
+        if dtype is array.dtype and array.is_contiguous():
+            return torch.empty_like(array)
+        return super().empty_like(array, dtype)
 
     def stack_rows(self, tables: Sequence[Array]) -> Array:
         return np.concatenate(tables)

@@ -1,0 +1,78 @@
+"""Threaded copies, for the two that NumPy does slowly: between dtypes, and from narrow strides."""
+
+from math import inf
+
+from sparsebn.backends.cpu.access import gather, load, store
+from sparsebn.backends.cpu.compiler import Constant, Kernel, Table
+from sparsebn.backends.cpu.formats import LANES
+from sparsebn.backends.cpu.helpers import inlined
+from sparsebn.backends.cpu.launch import for_each_chunk
+from sparsebn.backends.cpu.operands import Values
+from sparsebn.backends.cpu.strips import read, should_stream, write
+from sparsebn.backends.cpu.threads import Crew
+from sparsebn.backends.cpu.vectors import Vector, count_true, magnitude
+from sparsebn.backends.cpu.walk import STORING, STREAMING, Strip, Walker, plan
+from sparsebn.backends.interface import Layout
+
+MIN_COPIED_ELEMENTS = 1 << 14
+"""Below this a copy is not worth compiling."""
+
+SHARES = 64
+
+
+@Kernel
+def convert(
+    walker: Constant[Walker],
+    crew: Crew,
+    layout: Layout,
+    source: Values,
+    target: Values,
+    largest: float,
+    excess: Table,
+) -> None:
+    walk, arguments = plan(layout, False), (source, target, largest, excess)
+    if should_stream(walk, target, 2):
+        for_each_chunk(crew, walk.chunks, False, walker, (walk, STREAMING, _convert, arguments))
+    else:
+        for_each_chunk(crew, walk.chunks, False, walker, (walk, STORING, _convert, arguments))
+
+
+@inlined
+def _convert(strip: Strip, source: Values, target: Values, largest: float, excess: Table) -> None:
+    for step in range(strip.steps):
+        vector = read(source, strip, step)
+        flag_excess(vector, largest, excess)
+        write(target, strip, step, vector)
+
+
+@inlined
+def flag_excess(vector: Vector, largest: float, excess: Table) -> None:
+    """Set `excess[0, 0]` if a finite number is larger than `largest`."""
+    size = magnitude(vector)
+    if count_true((size > largest) & (size < inf), LANES):
+        excess[0, 0] = 1.0
+
+
+@Kernel
+def pack_matrix(
+    crew: Crew, shape: tuple[int, int], strides: tuple[int, int], source: Values, target: Values
+) -> None:
+    """`strides` are the source's, in elements. The target is row-major."""
+    for_each_chunk(crew, SHARES, False, _pack_rows, (shape, strides, source, target))
+
+
+@inlined
+def _pack_rows(
+    share: int, shape: tuple[int, int], strides: tuple[int, int], source: Values, target: Values
+) -> None:
+    """Whole vectors are faster than ragged ones, so each may run on into the rows that follow."""
+    (rows, columns), (pitch, stride) = shape, strides
+    stop = (share + 1) * rows // SHARES
+    for row in range(share * rows // SHARES, stop):
+        for column in range(0, columns, LANES):
+            at, lanes = row * pitch + column * stride, columns - column
+            if stride == 1:
+                vector = load(source, at, lanes + max(0, (rows - 1 - row) * pitch))
+            else:
+                vector = gather(source, at, lanes, stride)
+            store(target, row * columns + column, lanes + (stop - 1 - row) * columns, vector)
