@@ -1,6 +1,5 @@
 """Sorts sites, and adds up the rows of each in float64."""
 
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,27 +8,22 @@ from numpy.typing import NDArray
 from sparsebn.backends import NUMPY
 from sparsebn.backends.cpu.access import load, prefetch, store
 from sparsebn.backends.cpu.compiler import Integers, Kernel, Table
-from sparsebn.backends.cpu.copies import SHARES, flag_excess
+from sparsebn.backends.cpu.copies import flag_excess
 from sparsebn.backends.cpu.formats import LANES
 from sparsebn.backends.cpu.helpers import inlined
-from sparsebn.backends.cpu.launch import for_each_chunk
+from sparsebn.backends.cpu.launch import SHARES, for_each_chunk, share_of
 from sparsebn.backends.cpu.operands import Values
 from sparsebn.backends.cpu.threads import Crew
 from sparsebn.backends.cpu.vectors import splat
 from sparsebn.dtypes import FLOAT64, PRECISIONS, dtype_name
-from sparsebn.sorting import Keys
+from sparsebn.sorting import Keys, site_keys
 
 _LOOKAHEAD = 16
 
 
 def sorted_runs(indices: NDArray[Any], grid: tuple[int, ...]) -> tuple[Keys, Keys] | None:
     """The rows in their sites' order, and the bounds of each site's run. None if they are so."""
-    if indices.shape[1] == 0:
-        return None
-    if prod(grid) < 2**63:
-        keys = np.ravel_multi_index(tuple(indices), grid)
-    else:
-        keys = np.unique(indices, axis=1, return_inverse=True)[1].ravel()
+    keys = site_keys(indices, grid)
     if (keys[1:] > keys[:-1]).all():
         return None
     order = keys.argsort()
@@ -81,9 +75,8 @@ def _add_share(
     largest: float,
     excess: Table,
 ) -> None:
-    runs = len(bounds) - 1
-    stop = (share + 1) * runs // SHARES
-    for run in range(share * runs // SHARES, stop):
+    first, stop = share_of(len(bounds) - 1, share)
+    for run in range(first, stop):
         start, end = bounds[run], bounds[run + 1]
         ahead = order[min(start + _LOOKAHEAD, len(order) - 1)]
         for channel in range(0, channels, LANES):

@@ -236,6 +236,12 @@ class SparseCOO:
         return f"SparseCOO(shape={self._shape}, nnz={self.nnz}, dtype={dtype}{details})"
 
 
+def checked_coo(x: Any, advice: str = "") -> SparseCOO:
+    if not isinstance(x, SparseCOO):
+        raise TypeError(f"x must be a SparseCOO, not {type(x).__name__}{advice}")
+    return x
+
+
 def values_in(x: Any) -> Any:
     """A sparse tensor's values, or an array as it is."""
     return x.values if isinstance(x, SparseCOO) else x

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from sparsebn import core
 from sparsebn.arguments import channel_axis, checked_momentum, is_relu, paddle_update
 from sparsebn.backends.interface import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT, Reserve
-from sparsebn.coo import SparseCOO
+from sparsebn.coo import SparseCOO, checked_coo
 from sparsebn.core import Gradients
+
+_FOR_ARRAYS = ": arrays go to batch_norm"
 
 
 class BatchNormResult(NamedTuple):
@@ -102,7 +104,7 @@ def batch_norm_coo(
     the values, or sparse tensors on the same sites. `momentum` weights the old running value.
     """
     y, mean_out, variance_out, saved_mean, saved_variance, reserve = batch_norm(
-        _checked_coo(x).values,
+        checked_coo(x, _FOR_ARRAYS).values,
         mean,
         variance,
         scale,
@@ -134,7 +136,7 @@ def batch_norm_grad(x: Any, y_grad: Any, result: BatchNormResult) -> Gradients:
 def batch_norm_coo_grad(x: SparseCOO, y_grad: Any, result: BatchNormResult) -> Gradients:
     """`batch_norm_grad` for `batch_norm_coo`. `x_grad` and `residual_grad` are on x's sites."""
     reserve = _reserve(result)
-    y = _checked_coo(x).values_of(result.y, "the forward's result")
+    y = checked_coo(x, _FOR_ARRAYS).values_of(result.y, "the forward's result")
     return on_sites(x, core.backward(x.values, x.values_of(y_grad, "y_grad"), reserve, y))
 
 
@@ -144,12 +146,6 @@ def on_sites(x: SparseCOO, gradients: Gradients) -> Gradients:
     if residual_grad is not None:
         residual_grad = x.with_values(residual_grad)
     return Gradients(x.with_values(x_grad), scale_grad, bias_grad, residual_grad)
-
-
-def _checked_coo(x: Any) -> SparseCOO:
-    if not isinstance(x, SparseCOO):
-        raise TypeError(f"x must be a SparseCOO, not {type(x).__name__}: arrays go to batch_norm")
-    return x
 
 
 def _reserve(result: Any) -> Reserve:

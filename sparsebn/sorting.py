@@ -4,6 +4,9 @@ A hash table finds the distinct keys, and a radix sort orders only those. `np.un
 key, which takes several times as long.
 """
 
+from math import prod
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,26 +22,48 @@ _DIGIT_BITS = 11
 _GOLDEN = -0x61C8864680B583EB  # 2**64 over the golden ratio, as an int64.
 
 
+def site_keys(indices: Any, grid: tuple[int, ...]) -> Keys:
+    """Keys for indices [sparse_dim, nnz]. In a grid too large to number they are only ranks."""
+    if 0 < prod(grid) < 2**63:
+        return np.asarray(np.ravel_multi_index(tuple(indices), grid))
+    return np.unique(indices, axis=1, return_inverse=True)[1].ravel()
+
+
 def distinct(keys: Keys) -> tuple[Keys, Keys]:
     """The distinct keys in order, and each key's place among them. `keys` is overwritten."""
     if (keys[1:] > keys[:-1]).all():
         return keys, np.arange(len(keys))
+    found, order = in_order(number(keys))
+    return found, places_in(order).take(keys, out=keys, mode="wrap")
+
+
+def number(keys: Keys) -> Keys:
+    """The distinct keys as they first appear. Each of `keys` is replaced by its place there."""
     found = np.empty(len(keys), np.int64)
     bits, done, count = min(_FIRST_TABLE_BITS, len(keys).bit_length() + 1), 0, 0
     while done < len(keys):
         table = np.zeros((1 << bits, 2), np.int64)
         done, count = _number_keys[table.dtype](keys, done, found, count, table, bits)
         bits += 2
+    return found[:count]
 
-    found, origins = found[:count], np.arange(count)
-    spare_keys, spare_origins = np.empty((2, count), np.int64)
-    for shift in range(0, int(found.max()).bit_length(), _DIGIT_BITS):
+
+def in_order(keys: Keys) -> tuple[Keys, Keys]:
+    """The keys sorted, and where each came from. `keys` is overwritten."""
+    order = np.arange(len(keys))
+    spare_keys, spare_order = np.empty((2, len(keys)), np.int64)
+    for shift in range(0, int(keys.max(initial=0)).bit_length(), _DIGIT_BITS):
         starts = np.zeros(1 << _DIGIT_BITS, np.int64)
-        _sort_by_digit[()](found, origins, shift, starts, spare_keys, spare_origins)
-        found, origins, spare_keys, spare_origins = spare_keys, spare_origins, found, origins
-    places = spare_origins
-    places[origins] = np.arange(count)
-    return found, places.take(keys, out=keys, mode="wrap")
+        _sort_by_digit[()](keys, order, shift, starts, spare_keys, spare_order)
+        keys, order, spare_keys, spare_order = spare_keys, spare_order, keys, order
+    return keys, order
+
+
+def places_in(order: Keys) -> Keys:
+    """The inverse of a permutation."""
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return places
 
 
 @Kernel

@@ -30,6 +30,8 @@ class PointCloud:
     """
 
     def __init__(self, fields: Mapping[str, ArrayLike]) -> None:
+        if not hasattr(fields, "items"):
+            raise TypeError(f"fields must be a dict, not {type(fields).__name__}: see read_points")
         self.fields: dict[str, NDArray[Any]] = {
             name: np.asarray(column) for name, column in fields.items()
         }
@@ -39,11 +41,13 @@ class PointCloud:
             raise ValueError("every field must have one value for each point")
         if words := [axis for axis in AXES if self.fields[axis].dtype.kind not in "iuf"]:
             raise ValueError(f"{words[0]} must hold numbers, not {self.fields[words[0]][:1]}")
-        placed = np.logical_and.reduce([np.isfinite(self.fields[axis]) for axis in AXES])
-        self.dropped = len(placed) - int(np.count_nonzero(placed))
-        if self.dropped:
-            self.fields = {name: column[placed] for name, column in self.fields.items()}
         self.xyz = np.stack([self.fields[axis] for axis in AXES], axis=1, dtype=np.float64)
+        self.dropped = 0
+        if not (finite := np.isfinite(self.xyz)).all():
+            placed = np.flatnonzero(finite[:, 0] & finite[:, 1] & finite[:, 2])
+            self.dropped = len(self.xyz) - len(placed)
+            self.xyz = self.xyz.take(placed, axis=0)
+            self.fields = {name: column[placed] for name, column in self.fields.items()}
 
     def __len__(self) -> int:
         return len(self.xyz)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn.coo import SparseCOO
+from sparsebn.coo import SparseCOO, checked_coo
 from sparsebn.extras import require
 
 _MAX_PIXELS, _MIN_PIXELS = 400, 60
@@ -14,7 +14,7 @@ _QUANTILES = (0, 25, 50, 75, 100)
 
 def plot_cloud(x: SparseCOO, channel: int | str = 0, ax: Any = None) -> Any:
     """The cloud from above, coloured by a channel's name or number. Gives the matplotlib axes."""
-    indices, values = x.on_host("plot_cloud")
+    indices, values = checked_coo(x).on_host("plot_cloud")
     names = _names(x)
     if channel not in (*names, *range(-len(names), len(names))) or len(indices) < 2:
         raise ValueError(f"plot_cloud needs two grid axes and one of the channels {names}")
@@ -39,8 +39,8 @@ def plot_cloud(x: SparseCOO, channel: int | str = 0, ax: Any = None) -> Any:
 
 def plot_distributions(before: SparseCOO, after: SparseCOO, ax: Any = None) -> Any:
     """Each channel's range, quartiles and median, before and after. Gives the matplotlib axes."""
-    names = _names(before)
-    if after.shape[-1] != len(names):
+    names = _names(checked_coo(before))
+    if checked_coo(after).shape[-1] != len(names):
         raise ValueError(f"before has {len(names)} channels, but after has {after.shape[-1]}")
     ax = _axes(ax)
     ax.set_xscale("symlog", linthresh=3, linscale=2)

@@ -12,7 +12,7 @@ from sparsebn.backends.cpu.formats import LANES
 from sparsebn.casting import as_dtype, as_numpy
 from sparsebn.conv.geometry import PerAxis
 from sparsebn.conv.kernel_map import KernelMap, Pairs
-from sparsebn.coo import SparseCOO
+from sparsebn.coo import SparseCOO, checked_coo
 from sparsebn.dtypes import is_real, precision_of
 from sparsebn.sorting import Keys
 
@@ -90,9 +90,7 @@ def sparse_conv_grad(
 
 def _operands(x: SparseCOO, weight: Any) -> tuple[NDArray[Any], NDArray[Any], tuple[int, ...]]:
     """The values and the weight [taps, Cin, Cout] in the statistics dtype, and the kernel size."""
-    if not isinstance(x, SparseCOO):
-        raise TypeError(f"x must be a SparseCOO, not {type(x).__name__}")
-    dtype = precision_of(x.dtype, "x").statistics
+    dtype = precision_of(checked_coo(x).dtype, "x").statistics
     values = np.ascontiguousarray(x.on_host("sparse_conv")[1], dtype)
     weight = _real(weight, "weight", dtype)
     if weight.ndim != len(x.shape) or weight.shape[-2] != x.shape[-1] or weight.size == 0:

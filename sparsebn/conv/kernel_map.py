@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from sparsebn.backends.cpu.compiler import Integers, Kernel
 from sparsebn.conv.geometry import Geometry, PerAxis
-from sparsebn.coo import SparseCOO
-from sparsebn.sorting import Keys, distinct
+from sparsebn.coo import SparseCOO, checked_coo
+from sparsebn.sorting import Keys, distinct, places_in
 
 MAX_TAPS = 1 << 16
 MAX_PAIRS = 1 << 31
@@ -59,7 +59,7 @@ class KernelMap:
         key: Hashable | None = None,
     ) -> Self:
         """The map for x's sites, whose first axis is the batch, cached in `x.kmaps[key]`."""
-        indices, shape = x.host_indices("a kernel map"), x.shape[:-1]
+        indices, shape = checked_coo(x).host_indices("a kernel map"), x.shape[:-1]
         if len(shape) < 2:
             raise ValueError(f"x has shape {x.shape}, but needs a batch axis, a grid and channels")
         geometry = Geometry.checked(
@@ -124,8 +124,7 @@ def _submanifold_pairs(indices: NDArray[Any], shape: tuple[int, ...], geometry: 
 
     taps = np.array(list(np.ndindex(geometry.kernel)))
     shifts = ((taps * geometry.dilation - geometry.padding) @ steps[1:]).tolist()
-    rows, order = np.arange(len(keys)), np.empty_like(places)
-    order[places] = rows
+    rows, order = np.arange(len(keys)), places_in(places)
     found = {0: (rows, rows)}
     ahead, behind = np.empty((2, len(keys) + 1), np.int64)
     for distance in {abs(shift) for shift in shifts} - {0}:

@@ -7,6 +7,7 @@ import scipy.sparse
 
 from sparsebn.backends.interface import Array
 from sparsebn.dtypes import dtype_name
+from sparsebn.sorting import distinct, site_keys
 
 
 def pack(indices: Array, values: Array, shape: tuple[int, ...]) -> Any:
@@ -21,7 +22,10 @@ def unpack(array: Any) -> tuple[Array, Array, tuple[int, ...]]:
     if not scipy.sparse.issparse(array) or array.ndim < 2:
         raise TypeError(f"expected a SciPy sparse array of rank 2 or more, not {array!r}")
     *sites, channels = (entries := array.tocoo()).coords
-    indices, rows = np.unique(np.stack(sites), axis=1, return_inverse=True)
-    values = np.zeros((indices.shape[1], array.shape[-1]), array.dtype)
-    np.add.at(values, (rows.ravel(), channels), entries.data)
+    keys, rows = distinct(site_keys(sites, array.shape[:-1]))
+    an_entry = np.empty(len(keys), np.intp)
+    an_entry[rows] = np.arange(len(rows))
+    indices = np.stack([axis.take(an_entry) for axis in sites])
+    values = np.zeros((len(keys), array.shape[-1]), array.dtype)
+    np.add.at(values.reshape(-1), rows * array.shape[-1] + channels, entries.data)
     return indices, values, array.shape

@@ -37,15 +37,15 @@ def values_of(tensor: Tensor) -> Tensor:
         return tensor.values()
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return tensor._values()
-    coalesced, order = (
-        tensor.coalesce(),
-        torch.unique(tensor._indices(), dim=1, return_inverse=True),
-    )
+    coalesced = tensor.coalesce()
     if coalesced._nnz() < tensor._nnz():
         raise ValueError(
             "PyTorch keeps one gradient for a repeated site: coalesce the tensor first"
         )
-    return coalesced.values()[order[1]]
+    keys = torch.zeros_like(tensor._indices()[0])
+    for axis, size in zip(tensor._indices(), tensor.shape, strict=False):
+        keys = keys * size + axis
+    return coalesced.values().index_select(0, keys.unique(return_inverse=True)[1])
 
 
 def sparse_like(tensor: Tensor, values: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Loads and stores of vectors, the only code that knows how numbers are stored.
 
 Memory is either `Values` and a flat position, or a matrix and (row, column). Each access touches
-only its first `lanes` elements, so none reaches past an array's end.
+only its first `lanes` elements, at least one, so none reaches past an array's end.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,8 @@ from sparsebn.backends.cpu.vectors import Vector, held_in
 
 CACHE_LINE = 64
 STREAM_ALIGNMENT = 16  # All that NumPy promises of an array.
+
+Access = Callable[[Any], None]
 
 
 @primitive(lambda memory, at, lanes: held_in(memory))
@@ -105,28 +107,42 @@ def _load(site: Site, start: Any, lanes: Any) -> Vector:
     kind = STORED[dtype]
     pointer, stored = builder.bitcast(start, kind.as_pointer()), cgutils.alloca_once(builder, kind)
 
-    def masked(mask: Any) -> None:
-        operands = pointer, INT32(1), mask, ir.Constant(kind, None)
+    def masked(lanes: Any) -> None:
+        operands = pointer, INT32(1), site.mask(lanes), ir.Constant(kind, None)
         builder.store(site.call(f"llvm.masked.load.{suffix(kind)}.p0", kind, *operands), stored)
 
-    _on_lanes(site, lanes, masked)
+    _on_lanes(site, lanes, masked, masked)
     return widen(site.context, builder, builder.load(stored), dtype)
 
 
 def _store(site: Site, start: Any, lanes: Any, vector: Vector) -> None:
-    stored = narrow(site.context, site.builder, vector, str(site.types[0].dtype))
-    operands = stored, site.builder.bitcast(start, stored.type.as_pointer()), INT32(1)
-    name = f"llvm.masked.store.{suffix(stored.type)}.p0"
-    _on_lanes(site, lanes, lambda mask: site.call(name, ir.VoidType(), *operands, mask))
+    builder = site.builder
+    stored = narrow(site.context, builder, vector, str(site.types[0].dtype))
+
+    def masked(lanes: Any) -> None:
+        operands = stored, builder.bitcast(start, stored.type.as_pointer()), INT32(1)
+        name = f"llvm.masked.store.{suffix(stored.type)}.p0"
+        site.call(name, ir.VoidType(), *operands, site.mask(lanes))
+
+    def by_halves(lanes: Any) -> None:
+        rest, at = stored, builder.bitcast(start, stored.type.element.as_pointer())
+        while rest.type.count > 1:
+            low, high = site.halves(rest)
+            taken = builder.and_(lanes, WORD(low.type.count))
+            with builder.if_then(is_taken := cgutils.is_not_null(builder, taken)):
+                builder.store(low, builder.bitcast(at, low.type.as_pointer()), align=1)
+            rest, at = builder.select(is_taken, high, low), builder.gep(at, [taken])
+
+    _on_lanes(site, lanes, masked, by_halves)
 
 
-def _on_lanes(site: Site, lanes: Any, access: Callable[[Any], Any]) -> None:
+def _on_lanes(site: Site, lanes: Any, masked: Access, ragged: Access) -> None:
     """A full mask that is a constant makes a plain access. Where masks are slow, look for one."""
     if has_masks(site.context):
-        access(site.mask(lanes))
+        masked(lanes)
         return
     with site.builder.if_else(site.builder.icmp_signed(">=", lanes, WORD(LANES))) as (whole, part):
         with whole:
-            access(site.mask(WORD(LANES)))
+            masked(WORD(LANES))
         with part:
-            access(site.mask(lanes))
+            ragged(lanes)

@@ -6,7 +6,7 @@ from sparsebn.backends.cpu.access import gather, load, store
 from sparsebn.backends.cpu.compiler import Constant, Kernel, Table
 from sparsebn.backends.cpu.formats import LANES
 from sparsebn.backends.cpu.helpers import inlined
-from sparsebn.backends.cpu.launch import for_each_chunk
+from sparsebn.backends.cpu.launch import SHARES, for_each_chunk, share_of
 from sparsebn.backends.cpu.operands import Values
 from sparsebn.backends.cpu.strips import read, should_stream, write
 from sparsebn.backends.cpu.threads import Crew
@@ -16,8 +16,6 @@ from sparsebn.backends.interface import Layout
 
 MIN_COPIED_ELEMENTS = 1 << 14
 """Below this a copy is not worth compiling."""
-
-SHARES = 64
 
 
 @Kernel
@@ -67,8 +65,8 @@ def _pack_rows(
 ) -> None:
     """Whole vectors are faster than ragged ones, so each may run on into the rows that follow."""
     (rows, columns), (pitch, stride) = shape, strides
-    stop = (share + 1) * rows // SHARES
-    for row in range(share * rows // SHARES, stop):
+    first, stop = share_of(rows, share)
+    for row in range(first, stop):
         for column in range(0, columns, LANES):
             at, lanes = row * pitch + column * stride, columns - column
             if stride == 1:

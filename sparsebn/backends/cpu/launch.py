@@ -12,8 +12,19 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from sparsebn.backends.cpu.helpers import inlined
+
+SHARES = 64
+"""The chunks for work that has no walk."""
+
 _WORD = ir.IntType(64)
 _ZERO, _ONE = _WORD(0), _WORD(1)
+
+
+@inlined
+def share_of(count: int, share: int) -> tuple[int, int]:
+    """Where one of the SHARES of `count` items starts and stops."""
+    return share * count // SHARES, (share + 1) * count // SHARES
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]

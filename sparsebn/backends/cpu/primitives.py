@@ -32,6 +32,12 @@ class Site:
         first = self.builder.insert_element(blank, scalar, INT32(0))
         return self.builder.shuffle_vector(first, blank, ir.Constant(I32, None))
 
+    def halves(self, vector: Any) -> tuple[Any, Any]:
+        half = vector.type.count // 2
+        low, high = (ir.VectorType(INT32, half)([*range(at, at + half)]) for at in (0, half))
+        shuffle = self.builder.shuffle_vector
+        return shuffle(vector, vector, low), shuffle(vector, vector, high)
+
     def mask(self, lanes: Any) -> Any:
         """True in the first `lanes` lanes."""
         limit = self.builder.trunc(self.call("llvm.smin.i64", WORD, lanes, WORD(LANES)), INT32)

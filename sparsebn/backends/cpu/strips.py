@@ -16,7 +16,7 @@ from sparsebn.backends.cpu.vectors import Vector
 from sparsebn.backends.cpu.walk import Strip, Walk
 
 # A pass that touches less than this leaves its output in the cache, for whatever reads it next.
-CACHE_BYTES = 24 << 20
+CACHE_BYTES = 48 << 20
 
 
 @inlined

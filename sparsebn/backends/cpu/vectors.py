@@ -112,13 +112,8 @@ def lane_sum(site: Site, vector: Vector) -> Any:
     """The lanes added in float64, pairwise in a fixed order."""
     builder = site.builder
     vector = resize(builder, vector, F64)
-    while (half := vector.type.count // 2) > 0:
-        picks = ir.VectorType(INT32, half)
-        low, high = (
-            builder.shuffle_vector(vector, vector, picks(list(range(start, start + half))))
-            for start in (0, half)
-        )
-        vector = builder.fadd(low, high)
+    while vector.type.count > 1:
+        vector = builder.fadd(*site.halves(vector))
     return builder.extract_element(vector, INT32(0))
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,7 @@ def unnamed(columns: Sequence[NDArray[Any]]) -> Columns:
     return dict(zip(names, columns, strict=True))
 
 
+@lru_cache
 def axis_called(name: str) -> str | None:
     """Which of x, y and z a column holds, under a name such as "X" or "Easting (m)"."""
     for axis, names in _AXIS_NAMES.items():

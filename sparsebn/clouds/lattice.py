@@ -1,0 +1,146 @@
+"""Fits a voxel grid to points, and gives each point a key: its voxel's row-major number."""
+
+from math import floor, inf, log10, prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from sparsebn.backends import NUMPY
+from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix, Table
+from sparsebn.backends.cpu.helpers import inlined
+from sparsebn.backends.cpu.launch import SHARES, for_each_chunk, share_of
+from sparsebn.backends.cpu.threads import Crew
+from sparsebn.grid import VoxelGrid
+from sparsebn.sorting import Keys
+
+_VOXELS_ACROSS = 1000
+
+# Rows of a lattice. Along an axis, a point's cell is floor((x - PHASE) / SIZE) - FIRST.
+_PHASE, _SIZE, _FIRST = range(3)
+
+
+def keys_of(
+    points: NDArray[Any], voxel_size: ArrayLike | None, origin: ArrayLike | None
+) -> tuple[Keys, VoxelGrid, tuple[int, ...]]:
+    """The keys, the grid and its shape, for contiguous float32 or float64 points."""
+    crew, extremes = NUMPY.crew(points.size), np.zeros((SHARES, 7))
+    if len(points):
+        _find_extremes[points.dtype](crew, points, extremes)
+    if unplaced := int(extremes[:, 6].sum()):
+        raise ValueError(
+            f"{unplaced:,} points have a NaN or infinite coordinate: "
+            "keep the others with np.isfinite(xyz).all(axis=1)"
+        )
+    bounds = np.array([extremes[:, :3].min(axis=0), extremes[:, 3:6].max(axis=0)])
+    if voxel_size is None:
+        voxel_size = default_voxel_size(float(np.ptp(bounds, axis=0).max()))
+    grid, lattice, shape = _fit_grid(bounds, voxel_size, origin, occupied=len(points) > 0)
+    keys = np.empty(len(points), np.int64)
+    _number_cells[points.dtype](crew, points, lattice, shape[1], shape[2], keys)
+    return keys, grid, shape
+
+
+def indices_of(keys: Keys, shape: tuple[int, ...]) -> NDArray[Any]:
+    """(batch, x, y, z), with a batch of 0."""
+    indices = np.zeros((4, len(keys)), np.int32 if max(shape) < 2**31 else np.int64)
+    _locate[indices.dtype](keys, shape[1], shape[2], indices)
+    return indices
+
+
+def default_voxel_size(extent: float) -> float:
+    """The largest of 1, 2 and 5 times a power of ten that gives 1000 voxels across `extent`."""
+    wanted = extent / _VOXELS_ACROSS
+    if not 0 < wanted < inf:
+        return 1.0
+    exponent = floor(log10(wanted))
+    sizes = [float(f"{digit}e{exponent}") for digit in (0.5, 1, 2, 5)]
+    return max(size for size in sizes if size <= wanted)
+
+
+def _fit_grid(
+    bounds: NDArray[Any], voxel_size: ArrayLike, origin: ArrayLike | None, occupied: bool
+) -> tuple[VoxelGrid, NDArray[Any], tuple[int, ...]]:
+    asked = VoxelGrid(voxel_size, (0, 0, 0) if origin is None else origin)
+    if len(asked.origin) != 3:
+        raise ValueError(f"origin is {origin!r}, but must be three numbers")
+    size, corner = np.array(asked.voxel_size), np.array(asked.origin)
+    with np.errstate(over="ignore", invalid="ignore"):
+        # Dividing first and subtracting whole cells after puts a point in the same voxel whichever
+        # multiple of the size is the origin.
+        first = np.round(corner / size)
+        phase = corner - first * size
+        phase[abs(phase) <= 4 * np.spacing(abs(corner))] = 0
+        lowest, highest = np.floor((bounds - phase) / size)
+    if origin is None:
+        first, corner = lowest, lowest * size
+    if not (abs(np.array([first, lowest, highest])) < 2**52).all():
+        raise ValueError(f"voxel_size {voxel_size!r} is finer than float64 at these coordinates")
+    if occupied and (lowest < first).any():
+        raise ValueError(f"points reach down to {bounds[0].tolist()}, below the origin {origin!r}")
+    shape = tuple(int(cells) * occupied for cells in highest - first + 1)
+    if prod(shape) >= 2**63:
+        raise ValueError(
+            f"voxel_size {voxel_size!r} gives a grid of {shape} voxels, too many to index: "
+            "choose a larger size, or drop stray points"
+        )
+    return VoxelGrid(size, corner), np.array([phase, size, first]), shape
+
+
+@Kernel
+def _find_extremes(crew: Crew, points: Matrix, extremes: Table) -> None:
+    """For each share: the lowest coordinates, the highest, and how many points are not finite."""
+    for_each_chunk(crew, SHARES, False, _extremes_of_share, (points, extremes))
+
+
+@inlined
+def _extremes_of_share(share: int, points: Matrix, extremes: Table) -> None:
+    first, stop = share_of(len(points), share)
+    unplaced = 0
+    low = high = (points[first, 0], points[first, 1], points[first, 2])
+    for point in range(first, stop):
+        x, y, z = points[point, 0], points[point, 1], points[point, 2]
+        unplaced += (x - x) + (y - y) + (z - z) != 0
+        low = (_lower(x, low[0]), _lower(y, low[1]), _lower(z, low[2]))
+        high = (_higher(x, high[0]), _higher(y, high[1]), _higher(z, high[2]))
+    for axis in range(3):
+        extremes[share, axis], extremes[share, 3 + axis] = low[axis], high[axis]
+    extremes[share, 6] = unplaced
+
+
+@inlined
+def _lower(a: float, b: float) -> float:
+    """One instruction, where `min` takes several to treat NaN as Python does."""
+    return a if a < b else b
+
+
+@inlined
+def _higher(a: float, b: float) -> float:
+    return a if a > b else b
+
+
+@Kernel
+def _number_cells(
+    crew: Crew, points: Matrix, lattice: Table, ny: int, nz: int, keys: Integers
+) -> None:
+    for_each_chunk(crew, SHARES, True, _number_share, (points, lattice, ny, nz, keys))
+
+
+@inlined
+def _number_share(
+    share: int, points: Matrix, lattice: Table, ny: int, nz: int, keys: Integers
+) -> None:
+    first, stop = share_of(len(points), share)
+    for point in range(first, stop):
+        key = 0
+        for axis, cells in enumerate((1, ny, nz)):
+            position = (points[point, axis] - lattice[_PHASE, axis]) / lattice[_SIZE, axis]
+            key = key * cells + int(np.floor(position) - lattice[_FIRST, axis])
+        keys[point] = key
+
+
+@Kernel
+def _locate(keys: Integers, ny: int, nz: int, indices: Matrix) -> None:
+    for voxel in range(len(keys)):
+        column, indices[3, voxel] = divmod(np.uint64(keys[voxel]), np.uint64(nz))
+        indices[1, voxel], indices[2, voxel] = divmod(column, np.uint64(ny))
