@@ -116,6 +116,20 @@ def test_ctrl_c_while_writing_leaves_nothing_behind(survey, monkeypatch):
     assert os.listdir() == ["tiles"]
 
 
+def test_a_full_disk_is_one_line_and_leaves_the_old_output(survey, capsys):
+    resource = pytest.importorskip("resource")
+    assert main(["tiles", "-o", "out.npz"]) == 0
+    whole, limits = Path("out.npz").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) // 2, limits[1]))
+    try:
+        status = main(["tiles", "-o", "out.npz", "--overwrite"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, sorted(os.listdir())) == (1, ["out.npz", "tiles"])
+    assert Path("out.npz").read_bytes() == whole
+    assert "out.npz" in capsys.readouterr().err.splitlines()[-1]
+
+
 def test_memory_stays_that_of_one_tile(survey):
     peaks = []
     for tiles in (3, 3, 30):  # The first run loads the kernels.

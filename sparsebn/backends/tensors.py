@@ -54,6 +54,7 @@ class Tensors:
             raise ValueError(f"{role} is written to, but PyTorch cannot write to its memory")
         if not tensor.is_contiguous():
             _NUMPY.adopt_target(_phantom(tensor), role)
+        torch.autograd.graph.increment_version(tensor)  # Autograd cannot see a kernel's writes.
         return _detached(tensor)
 
     def are_plain(self, vectors: Sequence[Any], channels: int, written: bool) -> bool:

@@ -1,4 +1,5 @@
 import mmap
+import os
 import tracemalloc
 import warnings
 
@@ -94,3 +95,10 @@ def test_more_than_2_to_the_31_elements():
     moments = sb.Moments.of(x)
     assert moments.count == rows
     np.testing.assert_allclose(moments.mean * rows, [1, 2, 3, 4], rtol=1e-12)
+
+    if os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE < 2 * x.nbytes:
+        pytest.skip("an output needs 4 GB")
+    result = sb.batch_norm(x, [0] * 4, [4] * 4, bias=[1] * 4, is_test=True, epsilon=0)
+    assert result.y[[0, -2, -1]].tolist() == [[1] * 4, [1] * 4, [1.5, 2, 2.5, 3]]
+    x_grad, scale_grad, _, _ = sb.batch_norm_grad(x, x, result := result._replace(y=None))
+    assert (x_grad[-1].tolist(), scale_grad.tolist()) == ([0.5, 1, 1.5, 2], [0.5, 2, 4.5, 8])

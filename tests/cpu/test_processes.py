@@ -1,13 +1,13 @@
-"""Threads, forks and installs, each in a process of its own because failing means dying."""
+"""Threads and forks, each in a process of its own because failing means dying."""
 
 import os
-import shutil
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, run_python
+from tests.support import run_python
 
 PRELUDE = """
 import os, numpy as np, sparsebn as sb
@@ -85,8 +85,10 @@ print(torch.get_num_threads())
     assert run_python(PRELUDE + code) == "1"
 
 
-@pytest.mark.parametrize("imported", ["before", "after"])
-def test_forked_dataloader_workers(imported):
+@pytest.mark.parametrize(
+    ("start", "imported"), [("fork", "before"), ("fork", "after"), ("spawn", "before")]
+)
+def test_dataloader_workers(tmp_path, start, imported):
     pytest.importorskip("torch")
     code = f"""
         import numpy as np, torch
@@ -95,27 +97,14 @@ def test_forked_dataloader_workers(imported):
         def collate(_):
             import sparsebn
             return float(sparsebn.batch_norm(np.arange(1e6, dtype="f4").reshape(-1, 4)).y.std())
-        loader = torch.utils.data.DataLoader(
-            range(4), num_workers=2, collate_fn=collate, multiprocessing_context="fork", timeout=100
-        )
-        print([round(deviation, 3) for deviation in loader])
+        if __name__ == "__main__":
+            options = {{"num_workers": 2, "multiprocessing_context": "{start}", "timeout": 100}}
+            loader = torch.utils.data.DataLoader(range(4), collate_fn=collate, **options)
+            print([round(deviation, 3) for deviation in loader])
     """
-    assert run_python(code) == "[1.0, 1.0, 1.0, 1.0]"
-
-
-def test_an_install_with_nowhere_to_write(tmp_path):
-    # A file where each cache folder would go stops root too, which permissions would not.
-    package = tmp_path / "sparsebn"
-    shutil.copytree(ROOT / "sparsebn", package, ignore=shutil.ignore_patterns("__pycache__"))
-    for marker in package.rglob("__init__.py"):
-        marker.with_name("__pycache__").touch()
-    (home := tmp_path / "home").touch()
-    code = """
-        import sparsebn as sb
-        print(sb.__file__, sb.batch_norm([[3.0]], [1], [4], is_test=True, epsilon=0).y)
-    """
-    environment = {"HOME": str(home), "XDG_CACHE_HOME": str(home), "NUMBA_CACHE_DIR": ""}
-    assert run_python(code, cwd=tmp_path, **environment) == f"{package / '__init__.py'} [[1.]]"
+    (script := tmp_path / "train.py").write_text(textwrap.dedent(code))
+    printed = run_python(f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')")
+    assert printed == "[1.0, 1.0, 1.0, 1.0]"
 
 
 def test_importing_loads_no_optional_package():

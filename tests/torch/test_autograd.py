@@ -50,6 +50,14 @@ def test_out_is_refused_while_autograd_watches(device):
         assert_same(sb.batch_norm(x, out=out).y, sb.batch_norm(x).y)
 
 
+def test_overwriting_what_another_op_saved_is_caught(device):
+    x, weight = torch.randn(9, 3, device=device), torch.ones(3, device=device, requires_grad=True)
+    loss = (x * weight).sum()
+    sb.batch_norm(x, out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_lazy_tensors_count_as_their_numbers():
     x = torch.randn(9, 3)
     assert_same(sb.batch_norm(torch._neg_view(x)).y, sb.batch_norm(-x).y)

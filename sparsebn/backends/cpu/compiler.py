@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from pickle import UnpicklingError
 from types import FunctionType
 from typing import Annotated, Any, NewType, TypeVar, get_args, get_origin, get_type_hints
 
@@ -73,11 +74,14 @@ class Kernel(dict[Any, Callable[..., Any]]):
         # Numba names cache files after the function. A name per variant keeps two processes from
         # racing on one index, and the digest retires entries whose helpers have changed.
         twin = FunctionType(self.function.__code__, self.function.__globals__)
-        twin.__qualname__ = f"{name}_{_source_digest()}"
+        twin.__qualname__ = f"{name}_{_source_digest(twin.__code__.co_filename)}"
         dispatcher = numba.njit(nogil=True, **_OPTIONS)(twin)
         with suppress(RuntimeError):  # No writable folder: compile in each process.
             dispatcher.enable_caching()
         try:
+            dispatcher.compile(signature)
+        except (EOFError, UnpicklingError):  # A crash left the entry incomplete.
+            dispatcher.recompile()  # Empties the cache.
             dispatcher.compile(signature)
         except OSError:  # A full disk loses the cache entry, not the compiled code.
             if not dispatcher.overloads:
@@ -101,7 +105,8 @@ def _numba_type(hint: Any, next_entry: Callable[[], Any]) -> Any:
 
 
 @cache
-def _source_digest() -> str:
-    backends = Path(__file__).parents[1]
-    sources = [backends / "interface.py", *sorted(backends.glob("cpu/*.py"))]
+def _source_digest(kernel_file: str) -> str:
+    package = Path(__file__).parents[2]
+    tables = package / "dtypes.py", package / "backends" / "interface.py"
+    sources = [Path(kernel_file), *tables, *sorted(package.glob("backends/cpu/*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
