@@ -6,7 +6,19 @@ from importlib.metadata import version
 
 from benchmarks.peers import PEERS, threads
 
-SUITES = ["points", "images", "modules", "convolution", "clouds", "scaling", "startup", "accuracy"]
+SUITES = [
+    "points",
+    "interfaces",
+    "images",
+    "modules",
+    "convolution",
+    "clouds",
+    "command",
+    "growth",
+    "scaling",
+    "startup",
+    "accuracy",
+]
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 
 ROUNDS = 5
 ROUND_SECONDS = 0.02
+LONG_SECONDS = 0.1
 
 
 class Trial(NamedTuple):
@@ -126,13 +127,19 @@ def _serve(contender: Contender, pipe: Connection) -> None:
 
 
 def _time_round(run: Callable[[], Any]) -> float:
-    run()  # Wakes the threads and refills the caches.
+    # The first run wakes the threads and refills the caches, which a long one does not notice.
+    if (first := _time_once(run)) > LONG_SECONDS:
+        return first
     times: list[float] = []
     deadline = time.perf_counter() + ROUND_SECONDS
     while len(times) < 2 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        result = run()
-        own_time = result.seconds if isinstance(result, Timed) else None
-        del result  # Freeing it is part of the cost.
-        times.append(own_time or time.perf_counter() - start)
+        times.append(_time_once(run))
     return statistics.median(times)
+
+
+def _time_once(run: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    result = run()
+    own_time = result.seconds if isinstance(result, Timed) else None
+    del result  # Freeing it is part of the cost.
+    return own_time or time.perf_counter() - start

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from statistics import geometric_mean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,14 @@ MODES: dict[str, dict[str, bool]] = {
 }
 _RARER_DTYPES = [(120_000, 4), (62_929, 64), (1500, 256)]
 _MIN_BANDWIDTH_BYTES = 4e6
+_CACHE_BYTES = 32e6
+
+
+class Bandwidth(NamedTuple):
+    nbytes: int
+    share: float
+    ceiling: float
+    """The ratio to the fastest peer if our passes ran at the copy's bandwidth."""
 
 
 def ours(case: Case, out: Any = None) -> Trial:
@@ -49,20 +57,23 @@ def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
     cells = [(shape, dtype) for dtype in ("float32", "float16") for shape in shapes]
     cells += [(shape, dtype) for dtype in ("bfloat16", "float64") for shape in _RARER_DTYPES]
     ratios: dict[str, dict[str, float]] = defaultdict(dict)
-    shares: dict[str, list[float]] = defaultdict(list)
+    bandwidths: dict[str, list[Bandwidth]] = defaultdict(list)
 
     with Race({"sparsebn": ours, "out=": ours_into_out, "copy": copy, **peers}) as race:
         for shape, dtype in cells[:1] if quick else cells:
             for mode, flags in MODES.items():
                 case = Case(shape, dtype, **flags)
                 scores = race.run(case)
-                note = ""
+                note, share = "", None
                 if "out=" in scores:
                     passes = 8 if case.backward else 3 if case.training else 2
                     rate = passes * case.nbytes / scores["out="].seconds
-                    shares[mode].append(rate / (2 * case.nbytes / scores["copy"].seconds))
-                    note = f"{rate / 1e9:4.0f} GB/s, {shares[mode][-1]:.0%} of copy"
+                    share = rate / (2 * case.nbytes / scores["copy"].seconds)
+                    note = f"{rate / 1e9:4.0f} GB/s, {share:.0%} of copy"
                 ratio = print_row(case.cell, mode, scores, peers, note)
+                if share is not None:
+                    ceiling = ratio * scores["sparsebn"].seconds / scores["out="].seconds / share
+                    bandwidths[mode].append(Bandwidth(case.nbytes, share, ceiling))
                 groups = [mode, f"{mode}, {dtype}"]
                 for group in groups + [f"{mode}, 16+ channels"] * (shape[1] >= 16):
                     ratios[group][case.cell] = ratio
@@ -74,8 +85,11 @@ def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
         summarize(f"{mode}, 16+ channels", ratios[f"{mode}, 16+ channels"], 2)
         for dtype in ("float32", "float16"):
             summarize(f"{mode}, {dtype}", ratios[f"{mode}, {dtype}"], target)
-        if shares[mode]:
-            mean, worst = geometric_mean(shares[mode]), min(shares[mode])
-            print(
-                f"{mode}, share of the copy's bandwidth: {mean:.0%} (target 80%); worst {worst:.0%}"
-            )
+        for least in (_MIN_BANDWIDTH_BYTES, _CACHE_BYTES):
+            if large := [cell for cell in bandwidths[mode] if cell.nbytes >= least]:
+                _, shares, ceilings = zip(*large, strict=True)
+                print(
+                    f"{mode}, over {least / 1e6:.0f} MB: {geometric_mean(shares):.0%} of the copy's"
+                    f" bandwidth (target 80%), worst {min(shares):.0%};"
+                    f" all of it would be {geometric_mean(ceilings):.1f}x"
+                )

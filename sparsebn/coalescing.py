@@ -16,7 +16,7 @@ from sparsebn.backends.cpu.operands import Values
 from sparsebn.backends.cpu.threads import Crew
 from sparsebn.backends.cpu.vectors import splat
 from sparsebn.dtypes import FLOAT64, PRECISIONS, dtype_name
-from sparsebn.sorting import Keys, site_keys
+from sparsebn.sorting import Keys, in_order, site_keys
 
 _LOOKAHEAD = 16
 
@@ -26,8 +26,7 @@ def sorted_runs(indices: NDArray[Any], grid: tuple[int, ...]) -> tuple[Keys, Key
     keys = site_keys(indices, grid)
     if (keys[1:] > keys[:-1]).all():
         return None
-    order = keys.argsort()
-    keys = keys.take(order)
+    keys, order = in_order(keys)
     is_bound = np.ones(len(keys) + 1, bool)
     np.not_equal(keys[1:], keys[:-1], out=is_bound[1:-1])
     return order, is_bound.nonzero()[0]

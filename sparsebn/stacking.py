@@ -24,9 +24,14 @@ def stack(clouds: Iterable[SparseCOO]) -> SparseCOO:
 
     indices, values = zip(*(cloud.on_host("stack") for cloud in clouds), strict=True)
     index_dtype = np.result_type(*indices) if max(shape) < 2**31 else np.int64
-    moved = [part + shift[:, None] for part, shift in zip(indices, shifts, strict=True)]
+    joined, start = np.concatenate(indices, axis=1, dtype=index_dtype), 0
+    for cloud, shift in zip(clouds, shifts.tolist(), strict=True):
+        for axis, cells in enumerate(shift):
+            if cells:
+                joined[axis, start : start + cloud.nnz] += cells
+        start += cloud.nnz
     return SparseCOO(
-        np.concatenate(moved, axis=1, dtype=index_dtype),
+        joined,
         np.concatenate(values),
         (*shape, clouds[0].shape[-1]),
         grid=grid,

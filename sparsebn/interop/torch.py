@@ -37,15 +37,30 @@ def values_of(tensor: Tensor) -> Tensor:
         return tensor.values()
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return tensor._values()
-    coalesced = tensor.coalesce()
-    if coalesced._nnz() < tensor._nnz():
-        raise ValueError(
-            "PyTorch keeps one gradient for a repeated site: coalesce the tensor first"
-        )
     keys = torch.zeros_like(tensor._indices()[0])
     for axis, size in zip(tensor._indices(), tensor.shape, strict=False):
         keys = keys * size + axis
-    return coalesced.values().index_select(0, keys.unique(return_inverse=True)[1])
+    if keys.sort().values.diff().eq(0).any():
+        raise ValueError(
+            "PyTorch keeps one gradient for a repeated site: coalesce the tensor first"
+        )
+    return _StoredValues.apply(tensor)  # type: ignore[no-any-return]
+
+
+class _StoredValues(torch.autograd.Function):
+    """`_values()` has no gradient, and `values()` only serves a coalesced tensor."""
+
+    @staticmethod
+    def forward(tensor: Tensor) -> Tensor:
+        return tensor._values().detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return sparse_like(ctx.saved_tensors[0], gradient)
 
 
 def sparse_like(tensor: Tensor, values: Tensor) -> Tensor:
