@@ -124,16 +124,11 @@ def _store(site: Site, start: Any, lanes: Any, vector: Vector) -> None:
         name = f"llvm.masked.store.{suffix(stored.type)}.p0"
         site.call(name, ir.VoidType(), *operands, site.mask(lanes))
 
-    def by_halves(lanes: Any) -> None:
-        rest, at = stored, builder.bitcast(start, stored.type.element.as_pointer())
-        while rest.type.count > 1:
-            low, high = site.halves(rest)
-            taken = builder.and_(lanes, WORD(low.type.count))
-            with builder.if_then(is_taken := cgutils.is_not_null(builder, taken)):
-                builder.store(low, builder.bitcast(at, low.type.as_pointer()), align=1)
-            rest, at = builder.select(is_taken, high, low), builder.gep(at, [taken])
+    def copied(lanes: Any) -> None:
+        whole = cgutils.alloca_once_value(builder, stored)
+        cgutils.raw_memcpy(builder, start, whole, lanes, BYTES[str(site.types[0].dtype)])
 
-    _on_lanes(site, lanes, masked, by_halves)
+    _on_lanes(site, lanes, masked, copied)
 
 
 def _on_lanes(site: Site, lanes: Any, masked: Access, ragged: Access) -> None:

@@ -10,9 +10,10 @@ import numpy as np
 
 from sparsebn.backends.cpu.copies import MIN_COPIED_ELEMENTS, pack_matrix
 from sparsebn.backends.cpu.finalize import CPU_TABLE_ROWS, REJECTED, from_batch, from_running
-from sparsebn.backends.cpu.gradients import propagate, sum_gradients
+from sparsebn.backends.cpu.gradient_sums import sum_gradients
 from sparsebn.backends.cpu.moments import measure
 from sparsebn.backends.cpu.normalize import normalize
+from sparsebn.backends.cpu.propagate import propagate
 from sparsebn.backends.cpu.threads import SOLO, Crew, crew_for
 from sparsebn.backends.cpu.walk import MIN_CHUNK_ELEMENTS, walker_for
 from sparsebn.backends.interface import (

@@ -1,14 +1,10 @@
-"""The two backward passes. With g the gated y_grad and d = x - mean, over n rows:
+"""The first backward pass. With g the gated y_grad and d = x - mean:
 
     bias_grad = sum(g)          scale_grad = invstd * sum(g * d)
-    x_grad = scale * invstd * (g - sum(g) / n - d * invstd**2 * sum(g * d) / n)
 
 An outlier's x_grad magnifies any error in the sums by its distance from the mean. So sum(d)
 corrects the mean, and the sums are float64 throughout. Only 16-bit results can afford to add each
 strip in float32, and sum(g * g) tells whether they could.
-
-A ReLU's gate is read from `output`, or recomputed in the dtype `gate_work`, or absent. Each kernel
-says whether its dtypes were wide enough, and has left the gradients alone if they were not.
 """
 
 from math import inf
@@ -18,19 +14,13 @@ import numpy as np
 from sparsebn.backends.cpu.access import get, put
 from sparsebn.backends.cpu.compiler import Constant, Kernel, Matrix, Table
 from sparsebn.backends.cpu.formats import LANES
+from sparsebn.backends.cpu.gates import gated
 from sparsebn.backends.cpu.helpers import inlined
 from sparsebn.backends.cpu.launch import for_each_chunk
 from sparsebn.backends.cpu.lines import (
-    CENTRE,
-    INTERCEPT,
     LINE_ROWS,
-    SLOPE,
-    Line,
-    along,
     fit_line,
     line_of,
-    out_of_reach,
-    too_large,
 )
 from sparsebn.backends.cpu.operands import Values
 from sparsebn.backends.cpu.scratch import free, zeros
@@ -40,10 +30,9 @@ from sparsebn.backends.cpu.slots import (
     coefficient,
     slots_to_channels,
 )
-from sparsebn.backends.cpu.strips import read, should_stream, write
+from sparsebn.backends.cpu.strips import read
 from sparsebn.backends.cpu.threads import Crew
 from sparsebn.backends.cpu.vectors import (
-    Vector,
     count_true,
     first_lanes,
     full_like,
@@ -51,15 +40,13 @@ from sparsebn.backends.cpu.vectors import (
     multiply_add,
     rounded_like,
     splat,
-    where,
 )
-from sparsebn.backends.cpu.walk import STORING, STREAMING, SUMMING, Strip, Walk, Walker, plan
+from sparsebn.backends.cpu.walk import SUMMING, Strip, Walker, plan
 from sparsebn.backends.interface import (
     COUNT,
     INVSTD,
     OFFSET,
     PIVOT,
-    SCALE,
     SUM_1,
     SUM_D,
     SUM_G,
@@ -69,9 +56,6 @@ from sparsebn.backends.interface import (
 from sparsebn.dtypes import PRECISIONS
 
 _D, _G, _GD, _GG = range(_SUMS := 4)
-
-# x_grad = gain * (g - trend(x)), where the trend is a line, as in the forward.
-_GAIN = LINE_ROWS
 
 _FLOAT32_NOISE = (4 * 2.0**-24 / PRECISIONS["float16"].tolerance) ** 2
 _MAX_FLOAT32_INVSTD = 1e4  # Beyond it, g * d might underflow.
@@ -93,6 +77,7 @@ def sum_gradients(
     parameter_grads: Matrix,
     recentre: bool,
 ) -> bool:
+    """Says whether `work` and the gate's dtype were wide enough."""
     walk = plan(layout, True)
     gate, means = zeros(gate_work, LINE_ROWS, walk.slots), zeros(work, 1, walk.slots)
     partial = zeros(np.float64, walk.chunks * _SUMS, walk.slots)
@@ -128,7 +113,7 @@ def _sum_strip(
     sum_d = sum_g = sum_gd = sum_gg = full_like(mean, 0.0)
     for step in range(strip.steps):
         value = read(x, strip, step)
-        g = _gated(strip, step, value, y_grad, gate, output, threshold)
+        g = gated(strip, step, value, y_grad, gate, output, threshold)
         d = first_lanes(value - mean, strip.lanes)
         sum_d += d
         sum_g += g
@@ -175,105 +160,3 @@ def _finish_sums(
         put(parameter_grads, 0, channel, gd * invstd if count > 0 else splat(0.0))
         put(parameter_grads, 1, channel, g)
     return doubts == 0
-
-
-@inlined
-def _gated(
-    strip: Strip,
-    step: int,
-    x: Vector,
-    y_grad: Values,
-    line: Line | None,
-    output: Values | None,
-    threshold: float,
-) -> Vector:
-    """y_grad where the ReLU, if any, let its input through. `along` repeats the forward's bits."""
-    g = read(y_grad, strip, step)
-    if line is not None:
-        g = where(along(line, x) > threshold, g, 0.0)
-    if output is not None:
-        g = where(read(output, strip, step) > threshold, g, 0.0)
-    return g
-
-
-@Kernel
-def propagate(
-    walker: Constant[Walker],
-    work: Constant[type],
-    gate_work: Constant[type | None],
-    frozen: Constant[bool],
-    crew: Crew,
-    layout: Layout,
-    x: Values,
-    y_grad: Values,
-    output: Values | None,
-    threshold: float,
-    table: Table,
-    sums: Table,
-    x_grad: Values,
-    residual_grad: Values | None,
-) -> bool:
-    """With `frozen` statistics, `sums` is not read."""
-    walk = plan(layout, False)
-    gate, trend = zeros(gate_work, LINE_ROWS, walk.slots), zeros(work, _GAIN + 1, walk.slots)
-    fits = fit_line(walk, table, gate) and _fit_trend(walk, table, sums, frozen, trend)
-    visit = _propagate_strip
-    arguments = (x, y_grad, gate, output, threshold, trend, frozen, x_grad, residual_grad)
-    if fits and should_stream(walk, x_grad, 3) and should_stream(walk, residual_grad, 3):
-        for_each_chunk(crew, walk.chunks, True, walker, (walk, STREAMING, visit, arguments))
-    elif fits:
-        for_each_chunk(crew, walk.chunks, True, walker, (walk, STORING, visit, arguments))
-    free(gate)
-    free(trend)
-    return fits
-
-
-@inlined
-def _fit_trend(walk: Walk, table: Table, sums: Table, frozen: bool, trend: Matrix) -> bool:
-    misfits = 0
-    for channel in range(0, walk.channels, LANES):
-        invstd = get(table, INVSTD, channel)
-        mean = get(table, PIVOT, channel) + get(table, OFFSET, channel)
-        gain = get(table, SCALE, channel) * invstd
-        put(trend, _GAIN, channel, gain)
-        misfit = out_of_reach(gain)
-        if not frozen:
-            count = sums[SUM_1, 0]
-            mean_error = get(sums, SUM_D, channel) / count
-            mean_g = get(sums, SUM_G, channel) / count
-            correlation = (get(sums, SUM_GD, channel) / count - mean_g * mean_error) * invstd
-            centre, slope = rounded_like(mean + mean_error, trend), correlation * invstd
-            put(trend, CENTRE, channel, centre)
-            put(trend, SLOPE, channel, slope)
-            put(trend, INTERCEPT, channel, mean_g - ((mean - centre) + mean_error) * slope)
-            misfit = misfit | too_large(mean) | too_large(correlation)
-            misfit = misfit | out_of_reach(slope) | out_of_reach(mean_g)
-        if is_narrow(rounded_like(gain, trend)):
-            misfits += count_true(misfit, walk.channels - channel)
-    channels_to_slots(walk, trend)
-    return misfits == 0
-
-
-@inlined
-def _propagate_strip(
-    strip: Strip,
-    x: Values,
-    y_grad: Values,
-    gate_line: Matrix | None,
-    output: Values | None,
-    threshold: float,
-    trend: Matrix,
-    frozen: bool,
-    x_grad: Values,
-    residual_grad: Values | None,
-) -> None:
-    gate = line_of(gate_line, strip) if gate_line is not None else None
-    line, gain = line_of(trend, strip), coefficient(trend, _GAIN, strip)
-    for step in range(strip.steps):
-        value = read(x, strip, step)
-        g = _gated(strip, step, value, y_grad, gate, output, threshold)
-        if residual_grad is not None:
-            write(residual_grad, strip, step, g)
-        # Frozen statistics leave x out altogether: a zero slope would let its NaN in.
-        gradient = gain * g if frozen else gain * (g - along(line, value))
-        write(x_grad, strip, step, gradient)

@@ -1,0 +1,88 @@
+"""Checks on the parts of a sparse tensor, as its constructor gets them."""
+
+from collections.abc import Iterable, Sequence
+from operator import index
+from typing import Any
+
+import numpy as np
+
+from sparsebn.backends import backend_for, is_tensor
+from sparsebn.backends.interface import Array
+from sparsebn.dtypes import dtype_name, is_numeric
+from sparsebn.grid import VoxelGrid
+
+
+def checked_values(values: Any) -> Array:
+    if type(values) is not np.ndarray and not is_tensor(values):
+        values = backend_for(values).adopt(values, "values")
+    if values.ndim != 2:
+        raise ValueError(
+            f"values has shape {tuple(values.shape)}, but must be [nnz, C]: "
+            "for one channel, use values[:, None]"
+        )
+    if not is_numeric(values.dtype):
+        raise TypeError(f"values must hold numbers, not {values.dtype}")
+    return values
+
+
+def checked_indices(indices: Any, rows: int) -> Array:
+    if not is_tensor(indices):
+        from_lists = isinstance(indices, list | tuple)
+        indices = np.asarray(indices, np.int64 if from_lists and rows == 0 else None)
+    if dtype_name(indices.dtype) not in ("int32", "int64"):
+        raise TypeError(
+            f"indices must be int32 or int64, not {dtype_name(indices.dtype)}: "
+            "cast integers, and pass coordinates to voxelize"
+        )
+    shape = tuple(indices.shape)
+    if len(shape) != 2 or shape[0] == 0 or shape[1] != rows:
+        transposed = len(shape) == 2 and shape[0] == rows
+        hint = ": they look transposed, so use SparseCOO.from_coords" if transposed else ""
+        raise ValueError(f"indices has shape {shape}, but must be [sparse_dim, {rows}]{hint}")
+    return indices
+
+
+def checked_shape(shape: Sequence[int] | None, indices: Array, channels: int) -> tuple[int, ...]:
+    needed = [0] * len(indices)
+    if indices.shape[1]:
+        if (lowest := int(indices.min())) < 0:
+            axis = int(indices.argmin()) // indices.shape[1]
+            raise ValueError(f"indices reach {lowest} on axis {axis}, but must not be negative")
+        needed = [int(row.max()) + 1 for row in indices]
+    if shape is None:
+        return (*needed, channels)
+
+    shape = tuple(map(index, shape))
+    if len(shape) != len(needed) + 1 or shape[-1] != channels or min(shape) < 0:
+        raise ValueError(
+            f"shape is {shape}, but must be {len(needed)} grid sizes and then {channels} channels"
+        )
+    for axis, size in enumerate(needed):
+        if size > shape[axis]:
+            raise ValueError(f"indices reach {size - 1} on axis {axis}, outside the shape {shape}")
+    return shape
+
+
+def checked_dict(mapping: Any, role: str) -> dict[Any, Any]:
+    if mapping is not None and not isinstance(mapping, dict):
+        raise TypeError(f"{role} must be a dict, not {type(mapping).__name__}")
+    return {} if mapping is None else mapping
+
+
+def checked_grid(grid: Any, sparse_dim: int) -> VoxelGrid | None:
+    if grid is None:
+        return None
+    if not isinstance(grid, VoxelGrid):
+        raise TypeError(f"grid must be a VoxelGrid(voxel_size, origin), not {type(grid).__name__}")
+    if len(grid.origin) > sparse_dim:
+        raise ValueError(f"grid has {len(grid.origin)} axes, but the indices have {sparse_dim}")
+    return grid
+
+
+def checked_names(names: Iterable[str] | None, channels: int) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    listed = (names,) if isinstance(names, str) else tuple(names)
+    if len(listed) != channels or not all(isinstance(name, str) for name in listed):
+        raise ValueError(f"the channel names are {listed}, but must be {channels} strings")
+    return tuple(map(str, listed))
