@@ -44,7 +44,7 @@ def values_of(tensor: Tensor) -> Tensor:
         raise ValueError(
             "PyTorch keeps one gradient for a repeated site: coalesce the tensor first"
         )
-    return _StoredValues.apply(tensor)  # type: ignore[no-any-return]
+    return _StoredValues.apply(tensor)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _StoredValues(torch.autograd.Function):
