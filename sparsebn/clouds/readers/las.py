@@ -28,10 +28,9 @@ def read_las(path: Path) -> Columns:
             pieces = file.chunk_iterator(_PIECE_BYTES // header.point_format.size)
             records = [piece.array for piece in pieces]
     except BaseException as error:
-        panicked = type(error).__name__ == "PanicException"  # Rust's cannot be imported.
-        if not (
-            panicked or isinstance(error, laspy.LaspyException | lazrs.LazrsError | struct.error)
-        ):
+        damage = laspy.LaspyException, lazrs.LazrsError, struct.error, OverflowError
+        # Rust's exception cannot be imported.
+        if not isinstance(error, damage) and type(error).__name__ != "PanicException":
             raise
         raise ValueError(f"it is truncated, damaged or not LAS ({error})") from error
 
