@@ -1,7 +1,6 @@
 """Each public call beside what a user would otherwise write, on cells that nothing was tuned to."""
 
 import os
-import re
 from collections.abc import Callable
 from functools import partial
 from math import isclose
@@ -239,9 +238,8 @@ def fingerprint(result: Any) -> float:
 
 def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
     ratios: dict[str, dict[str, float]] = {}
-    wanted = os.environ.get("INTERFACES", "")
     with Race({name: partial(trial, name) for name in CONTENDERS}) as race:
-        for name in [name for name in INTERFACES if re.search(wanted, name)][
+        for name in list(INTERFACES)[
             : 1 if quick else None
         ]:
             ratios[name] = {}

@@ -203,6 +203,7 @@ class SparseCOO:
         return cls(*spconv.unpack(tensor), indices_dict=tensor.indice_dict)
 
     def to_spconv(self) -> Any:
+        require("torch", "torch")
         from sparsebn.interop import spconv
 
         return spconv.pack(self._indices, self._values, self._shape, self._indices_dict)
