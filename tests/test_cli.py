@@ -112,7 +112,11 @@ def test_an_input_is_never_an_output(survey, capsys):
 
 def test_ctrl_c_while_writing_leaves_nothing_behind(survey, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGINT))
-    assert main(["tiles", "-o", "out.npz"]) == 130
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    try:
+        assert main(["tiles", "-o", "out.npz"]) == 130
+    finally:
+        signal.signal(signal.SIGINT, handler)
     assert os.listdir() == ["tiles"]
 
 

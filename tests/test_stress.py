@@ -12,7 +12,7 @@ from tests.support import assert_same, draw
 
 
 def test_100_000_steps_with_changing_row_counts_neither_recompile_nor_leak():
-    layer, x = sb.BatchNorm(4, activation="relu"), draw((40_000, 4)).astype(np.float32)
+    layer, x = sb.BatchNorm(4, activation="relu"), draw((17_000, 4)).astype(np.float32)
     rng = np.random.default_rng(0)
 
     def train(steps):

@@ -47,7 +47,8 @@ def run(input: Any, weight: Any, bias: Any, residual: Any, call: Call, ranks: ra
         checked_momentum(call.momentum)
 
     if torch.compiler.is_compiling():
-        ours = x.device.type in _COMPILED_DEVICES and not torch.compiler.is_exporting()
+        # In PyTorch 2.11, the public is_exporting() is true under torch.compile too.
+        ours = x.device.type in _COMPILED_DEVICES and not torch.compiler._is_exporting_flag
         y = (operators if ours else stock).batch_norm(x, weight, bias, residual, call)
     elif type(x) not in _PLAIN_TENSORS or tensor_backend(x.device) is None or _is_transformed():
         y = stock.batch_norm(x, weight, bias, residual, call)

@@ -76,6 +76,14 @@ def test_onnx_export_uses_standard_operators(tmp_path, dynamo):
     assert_close(onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})[0], block(x), 1e-5)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_does_not_need_us(strict):
+    block, x = trained_block(), torch.randn(9, 4)
+    program = torch.export.export(block, (x,), strict=strict)
+    assert "ops.sparsebn" not in program.graph_module.code
+    assert_close(program.module()(x), block(x), 1e-5)
+
+
 def test_tracing_records_the_operator_not_its_result():
     block, x = trained_block(), torch.randn(9, 4)
     assert_same(make_fx(block)(torch.randn(9, 4))(x), block(x))
