@@ -4,6 +4,9 @@ import pytest
 
 from tests.support import CLOUDS, KINDS, Kind
 
+# Idle threads that spin would take the cores of the other test processes.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 
 @pytest.fixture(params=KINDS)
 def kind(request):

@@ -21,7 +21,7 @@ def run(version, *arguments, **environment):
     search_path = os.pathsep.join(filter(None, [VERSIONS[version], os.environ.get("PYTHONPATH")]))
     process = subprocess.run(
         [sys.executable, "-m", *arguments],
-        env=os.environ | {"PYTHONPATH": search_path, "PYTEST_ADDOPTS": ""} | environment,
+        env=os.environ | {"PYTHONPATH": search_path} | environment,
         cwd=ROOT,
         capture_output=True,
         text=True,
