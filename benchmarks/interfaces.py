@@ -239,9 +239,7 @@ def fingerprint(result: Any) -> float:
 def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
     ratios: dict[str, dict[str, float]] = {}
     with Race({name: partial(trial, name) for name in CONTENDERS}) as race:
-        for name in list(INTERFACES)[
-            : 1 if quick else None
-        ]:
+        for name in list(INTERFACES)[: 1 if quick else None]:
             ratios[name] = {}
             for cell in INTERFACES[name][0][: 1 if quick else None]:
                 scores = race.run((name, cell))

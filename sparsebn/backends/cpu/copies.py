@@ -8,10 +8,10 @@ from sparsebn.backends.cpu.formats import LANES
 from sparsebn.backends.cpu.helpers import inlined
 from sparsebn.backends.cpu.launch import SHARES, for_each_chunk, share_of
 from sparsebn.backends.cpu.operands import Values
-from sparsebn.backends.cpu.strips import read, should_stream, write
+from sparsebn.backends.cpu.strips import read, should_stream, storing, write
 from sparsebn.backends.cpu.threads import Crew
 from sparsebn.backends.cpu.vectors import Vector, count_true, magnitude
-from sparsebn.backends.cpu.walk import STORING, STREAMING, Strip, Walker, plan
+from sparsebn.backends.cpu.walk import STREAMING, Strip, Walker, plan
 from sparsebn.backends.interface import Layout
 
 MIN_COPIED_ELEMENTS = 1 << 14
@@ -32,7 +32,9 @@ def convert(
     if should_stream(walk, target, 2):
         for_each_chunk(crew, walk.chunks, False, walker, (walk, STREAMING, _convert, arguments))
     else:
-        for_each_chunk(crew, walk.chunks, False, walker, (walk, STORING, _convert, arguments))
+        for_each_chunk(
+            crew, walk.chunks, False, walker, (walk, storing(target), _convert, arguments)
+        )
 
 
 @inlined

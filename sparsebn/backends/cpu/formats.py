@@ -73,8 +73,8 @@ def _round_off(builder: Any, bits: Any, dropped: int) -> Any:
 
 
 def _narrow_bfloat(builder: Any, vector: Any) -> Any:
-    rounded = _round_off(builder, builder.bitcast(vector, I32), 16)
-    return builder.select(builder.fcmp_unordered("uno", vector, vector), _each(0x7FC0), rounded)
+    is_nan, bits = builder.fcmp_unordered("uno", vector, vector), builder.bitcast(vector, I32)
+    return _round_off(builder, builder.select(is_nan, _each(0x7FC0_0000), bits), 16)
 
 
 def _widen_half(builder: Any, bits: Any) -> Any:

@@ -6,10 +6,10 @@ from sparsebn.backends.cpu.launch import for_each_chunk
 from sparsebn.backends.cpu.lines import LINE_ROWS, along, fit_line, line_of
 from sparsebn.backends.cpu.operands import Values
 from sparsebn.backends.cpu.scratch import free, zeros
-from sparsebn.backends.cpu.strips import read, should_stream, write
+from sparsebn.backends.cpu.strips import read, should_stream, storing, write
 from sparsebn.backends.cpu.threads import Crew
 from sparsebn.backends.cpu.vectors import where
-from sparsebn.backends.cpu.walk import STORING, STREAMING, Strip, Walker, plan
+from sparsebn.backends.cpu.walk import STREAMING, Strip, Walker, plan
 from sparsebn.backends.interface import Layout
 
 
@@ -33,7 +33,7 @@ def normalize(
     if fits and should_stream(walk, out, 2):
         for_each_chunk(crew, walk.chunks, True, walker, (walk, STREAMING, visit, arguments))
     elif fits:
-        for_each_chunk(crew, walk.chunks, True, walker, (walk, STORING, visit, arguments))
+        for_each_chunk(crew, walk.chunks, True, walker, (walk, storing(out), visit, arguments))
     free(line)
     return fits
 

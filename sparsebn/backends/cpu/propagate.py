@@ -26,14 +26,14 @@ from sparsebn.backends.cpu.slots import (
     channels_to_slots,
     coefficient,
 )
-from sparsebn.backends.cpu.strips import read, should_stream, write
+from sparsebn.backends.cpu.strips import read, should_stream, storing, write
 from sparsebn.backends.cpu.threads import Crew
 from sparsebn.backends.cpu.vectors import (
     count_true,
     is_narrow,
     rounded_like,
 )
-from sparsebn.backends.cpu.walk import STORING, STREAMING, Strip, Walk, Walker, plan
+from sparsebn.backends.cpu.walk import STREAMING, Strip, Walk, Walker, plan
 from sparsebn.backends.interface import (
     INVSTD,
     OFFSET,
@@ -79,7 +79,7 @@ def propagate(
     if fits and should_stream(walk, x_grad, 3) and should_stream(walk, residual_grad, 3):
         for_each_chunk(crew, walk.chunks, True, walker, (walk, STREAMING, visit, arguments))
     elif fits:
-        for_each_chunk(crew, walk.chunks, True, walker, (walk, STORING, visit, arguments))
+        for_each_chunk(crew, walk.chunks, True, walker, (walk, storing(x_grad), visit, arguments))
     free(gate)
     free(trend)
     return fits

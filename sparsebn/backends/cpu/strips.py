@@ -1,5 +1,9 @@
 """Reads and writes the vectors of a strip."""
 
+from typing import Any
+
+from numba.core import types
+
 from sparsebn.backends.cpu.access import (
     STREAM_ALIGNMENT,
     address,
@@ -9,11 +13,12 @@ from sparsebn.backends.cpu.access import (
     store,
     stream,
 )
-from sparsebn.backends.cpu.formats import LANES
+from sparsebn.backends.cpu.formats import BYTES, LANES
 from sparsebn.backends.cpu.helpers import inlined
 from sparsebn.backends.cpu.operands import Values
+from sparsebn.backends.cpu.primitives import WORD, Site, primitive
 from sparsebn.backends.cpu.vectors import Vector
-from sparsebn.backends.cpu.walk import Strip, Walk
+from sparsebn.backends.cpu.walk import STORING, Strip, Walk
 
 # A pass that touches less than this leaves its output in the cache, for whatever reads it next.
 CACHE_BYTES = 48 << 20
@@ -21,7 +26,7 @@ CACHE_BYTES = 48 << 20
 
 @inlined
 def read(values: Values, strip: Strip, step: int) -> Vector:
-    prefetch(values, strip.ahead + step * strip.ahead_stride)
+    _look_ahead(values, strip, step)
     return load(values, strip.start + step * strip.stride, strip.lanes)
 
 
@@ -31,8 +36,21 @@ def write(values: Values, strip: Strip, step: int, vector: Vector) -> None:
     if strip.streaming:
         stream(values, at, vector)
     else:
-        prefetch(values, strip.ahead + step * strip.ahead_stride)
+        _look_ahead(values, strip, step)
         store(values, at, strip.lanes, vector)
+
+
+@inlined
+def _look_ahead(values: Values, strip: Strip, step: int) -> None:
+    shares_a_line = (itemsize(values) == 2) & (step & 1 == 1) & (not strip.one_channel)
+    if not shares_a_line:
+        prefetch(values, strip.ahead + step * strip.ahead_stride)
+
+
+@primitive(lambda out: types.literal(2 * STORING if BYTES[out.dtype] == 2 else STORING))
+def storing(site: Site, out: Values) -> Any:
+    """STORING, with as many bytes to a strip for a 16-bit output."""
+    return WORD(site.result.literal_value)
 
 
 @inlined
