@@ -2,11 +2,16 @@
 
 import doctest
 import importlib
+import os
 import re
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 
-from tests.support import ROOT
+from sparsebn.cli import main
+from tests.support import ROOT, draw
 
 PAGES = [
     page
@@ -48,6 +53,28 @@ def test_manual(page, tmp_path, monkeypatch):
             example = doctest.DocTestParser().get_doctest(block, names, page.name, None, 0)
             assert runner.run(example, clear_globs=False).failed == 0
             names = example.globs
+
+
+def test_the_manuals_commands(tmp_path, monkeypatch):
+    pytest.importorskip("tqdm")
+    monkeypatch.chdir(tmp_path)
+    commands = re.findall(r"^    sparsebn (.*)", (ROOT / "docs" / "scaling.md").read_text(), re.M)
+    for folder, *options in map(str.split, commands):
+        (tmp_path / folder).mkdir()
+        np.save(tmp_path / folder / "tile.npy", draw((99, 4)))
+        assert main([folder, *options]) == 0
+    assert len(list(tmp_path.glob("*/tile.npz"))) == len(commands) > 0
+
+
+def test_the_manuals_torchrun_example(tmp_path):
+    pytest.importorskip("torch")
+    page = (ROOT / "docs" / "scaling.md").read_text()
+    script, arguments = re.search(r"```python\n(.*?)```\s+torchrun (.*?)\n", page, re.S).groups()
+    (tmp_path / "train.py").write_text(script)
+    command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    job = subprocess.run([*command, *arguments.split()], cwd=tmp_path, env=environment, timeout=200)
+    assert job.returncode == 0
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
