@@ -92,6 +92,7 @@ class BatchNorm:
 
     def __call__(self, x: Any, residual: Any = None, *, out: Any = None) -> Any:
         """`activation(norm(x) + residual)`, in the container that `x` came in."""
+        update = paddle_update(self.momentum, self.unbiased, in_place=True)
         sparse = isinstance(x, SparseCOO)
         y, _, reserve = core.forward(
             values_in(x),
@@ -101,7 +102,7 @@ class BatchNorm:
             self.weight,
             self.bias,
             self.epsilon,
-            None if self.frozen else paddle_update(self.momentum, self.unbiased, in_place=True),
+            None if self.frozen else update,
             is_relu(self.activation),
             x.values_of(residual, "residual") if sparse else residual,
             x.values_of(out, "out") if sparse else out,

@@ -161,3 +161,11 @@ def test_a_pickle_leaves_the_batch_behind():
 def test_bad_settings_fail_at_construction(arguments):
     with pytest.raises((ValueError, TypeError), match=next(iter(arguments))):
         sb.BatchNorm(**{"num_features": 2} | arguments)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_momentum_set_later_is_checked_in_either_mode(training):
+    layer = sb.BatchNorm(1).train(training)
+    layer.momentum = 2
+    with pytest.raises(ValueError, match="momentum is 2"):
+        layer(np.ones((3, 1)))

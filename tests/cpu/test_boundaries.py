@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import sparsebn as sb
 from sparsebn.backends.cpu.strips import CACHE_BYTES
+from sparsebn.testing import reference_batch_norm
 from tests.support import assert_same, check_exact, draw, draw_parameters, run_python
 
 
@@ -138,3 +139,17 @@ def test_outputs_too_large_for_the_cache_get_the_same_bits(shape, misalignment):
     result = sb.batch_norm(x, *frozen, residual=x, out=out, **options)
     for large, part in zip((out, *sb.batch_norm_grad(x, x, result)[::3]), expected, strict=True):
         assert (large.reshape(copies, *shape) == part).all()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_training_on_inputs_too_large_for_the_cache(dtype):
+    small = [draw((50, 48), seed).astype(dtype) for seed in range(2)]
+    copies = CACHE_BYTES // (2 * small[0].nbytes) + 1
+    x, y_grad = (np.concatenate([part] * copies) for part in small)
+    result = sb.batch_norm(x)
+    x_grad, *sums, _ = sb.batch_norm_grad(x, y_grad, result)
+    exact = reference_batch_norm(small[0])
+    assert exact.error(result.y[:50]) <= 1
+    assert exact.gradient_error(small[1], x_grad[:50], *(total / copies for total in sums)) <= 1
+    for large in (result.y, x_grad):
+        assert (large.reshape(copies, 50, 48) == large[:50]).all()
