@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsebn.backends import NUMPY
-from sparsebn.backends.cpu.access import load, prefetch, store
+from sparsebn.backends.cpu.access import LOOKAHEAD, load, prefetch, store
 from sparsebn.backends.cpu.compiler import Integers, Kernel, Table
 from sparsebn.backends.cpu.copies import flag_excess
 from sparsebn.backends.cpu.formats import LANES
@@ -17,8 +17,6 @@ from sparsebn.backends.cpu.threads import Crew
 from sparsebn.backends.cpu.vectors import splat
 from sparsebn.dtypes import FLOAT64, PRECISIONS, dtype_name
 from sparsebn.sorting import Keys, in_order, site_keys
-
-_LOOKAHEAD = 16
 
 
 def sorted_runs(indices: NDArray[Any], grid: tuple[int, ...]) -> tuple[Keys, Keys] | None:
@@ -77,7 +75,7 @@ def _add_share(
     first, stop = share_of(len(bounds) - 1, share)
     for run in range(first, stop):
         start, end = bounds[run], bounds[run + 1]
-        ahead = order[min(start + _LOOKAHEAD, len(order) - 1)]
+        ahead = order[min(start + LOOKAHEAD, len(order) - 1)]
         for channel in range(0, channels, LANES):
             prefetch(values, ahead * channels + channel)
             total = splat(-0.0)

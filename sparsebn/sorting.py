@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn.backends.cpu.access import prefetch
+from sparsebn.backends.cpu.access import LOOKAHEAD, prefetch
 from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix
 from sparsebn.backends.cpu.helpers import inlined
 
 Keys = NDArray[np.int64]
 
 _FIRST_TABLE_BITS = 17
-_LOOKAHEAD = 16
 _DIGIT_BITS = 11
 _GOLDEN = -0x61C8864680B583EB  # 2**64 over the golden ratio, as an int64.
 
@@ -75,7 +74,7 @@ def _number_keys(
         slot = _slot(found[place], table, bits)
         table[slot, 0], table[slot, 1] = found[place] + 1, place
     for position in range(start, len(keys)):
-        prefetch(table, (_home(keys[min(position + _LOOKAHEAD, len(keys) - 1)], bits), 0))
+        prefetch(table, (_home(keys[min(position + LOOKAHEAD, len(keys) - 1)], bits), 0))
         key = keys[position]
         slot = _slot(key, table, bits)
         if table[slot, 0] == 0:

@@ -6,7 +6,7 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sparsebn.backends.cpu.access import prefetch
+from sparsebn.backends.cpu.access import LOOKAHEAD, prefetch
 from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix, Table
 from sparsebn.casting import as_numpy
 from sparsebn.clouds.lattice import indices_of, keys_of
@@ -14,8 +14,6 @@ from sparsebn.coo import SparseCOO
 from sparsebn.dtypes import FLOAT32, FLOAT64, PRECISIONS, dtype_name, is_real
 from sparsebn.messages import list_channels
 from sparsebn.sorting import in_order, number, places_in
-
-_LOOKAHEAD = 16
 
 
 @overload
@@ -70,9 +68,9 @@ def voxelize(
     points = np.ascontiguousarray(points, FLOAT32 if points.dtype == FLOAT32 else FLOAT64)
     matrix = np.ascontiguousarray(matrix, FLOAT64 if dtype == FLOAT64 else FLOAT32)
 
-    keys, grid, shape = keys_of(points, voxel_size, origin)
+    voxels, grid, shape = keys_of(points, voxel_size, origin)
     # Numbered as they appear, the voxels of neighbouring points are neighbours in memory too.
-    voxels, found = keys, number(keys)
+    found = number(voxels)
     means = _means(voxels, len(found), matrix).astype(dtype, copy=False)
     keys, order = in_order(found)
     full_shape = (1, *shape, matrix.shape[1])
@@ -120,7 +118,7 @@ def _average(voxels: Integers, features: Matrix, totals: Table, means: Matrix) -
     """`totals` has a last column for counting. Unsigned indices spare a check for negative ones."""
     channels = np.uint64(features.shape[1])
     for point in range(len(voxels)):
-        prefetch(totals, (voxels[min(point + _LOOKAHEAD, len(voxels) - 1)], 0))
+        prefetch(totals, (voxels[min(point + LOOKAHEAD, len(voxels) - 1)], 0))
         voxel = np.uint64(voxels[point])
         totals[voxel, channels] += 1
         for channel in range(channels):

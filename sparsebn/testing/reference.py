@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from sparsebn.arguments import channel_axis, is_relu
 from sparsebn.backends import is_tensor
+from sparsebn.casting import as_float64
 from sparsebn.dtypes import precision_of
 
 Exact = NDArray[np.longdouble]
@@ -116,9 +117,7 @@ def reference_batch_norm(
 
 
 def _exact(array: Any) -> Exact:
-    if is_tensor(array):
-        array = array.double().numpy(force=True)
-    return np.asarray(array).astype(np.longdouble)
+    return np.asarray(as_float64(array) if is_tensor(array) else array).astype(np.longdouble)
 
 
 def _by_channel(array: Exact, axis: int) -> tuple[Exact, list[int]]:

@@ -17,6 +17,7 @@ from sparsebn.backends.cpu.vectors import Vector, held_in
 
 CACHE_LINE = 64
 STREAM_ALIGNMENT = 16  # All that NumPy promises of an array.
+LOOKAHEAD = 16  # How many items early to prefetch, where they lie at random.
 
 Access = Callable[[Any], None]
 

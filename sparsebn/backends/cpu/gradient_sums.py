@@ -17,11 +17,7 @@ from sparsebn.backends.cpu.formats import LANES
 from sparsebn.backends.cpu.gates import gated
 from sparsebn.backends.cpu.helpers import inlined
 from sparsebn.backends.cpu.launch import for_each_chunk
-from sparsebn.backends.cpu.lines import (
-    LINE_ROWS,
-    fit_line,
-    line_of,
-)
+from sparsebn.backends.cpu.lines import LINE_ROWS, fit_line, line_of
 from sparsebn.backends.cpu.operands import Values
 from sparsebn.backends.cpu.scratch import free, zeros
 from sparsebn.backends.cpu.slots import (

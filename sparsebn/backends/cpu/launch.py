@@ -13,12 +13,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from sparsebn.backends.cpu.helpers import inlined
+from sparsebn.backends.cpu.primitives import INT32, WORD
 
 SHARES = 64
 """The chunks for work that has no walk."""
 
-_WORD = ir.IntType(64)
-_ZERO, _ONE = _WORD(0), _WORD(1)
+_ZERO, _ONE = WORD(0), WORD(1)
 
 
 @inlined
@@ -46,7 +46,7 @@ def for_each_chunk(
         threads = builder.select(builder.icmp_signed("<", chunks, threads), chunks, threads)
         # Flipping these bits of a chunk's number reverses each thread's run.
         spare_bits = builder.ctlz(builder.sub(threads, _ONE), cgutils.false_bit)
-        mirror = builder.lshr(builder.sub(chunks, _ONE), builder.sub(_WORD(64), spare_bits))
+        mirror = builder.lshr(builder.sub(chunks, _ONE), builder.sub(WORD(64), spare_bits))
         data = cgutils.make_anonymous_struct(
             builder, [builder.select(backwards, mirror, _ZERO), arguments]
         )
@@ -54,18 +54,18 @@ def for_each_chunk(
         # The pool slices an array that starts at address 1 and has one byte per chunk, so a
         # slice's address is its first chunk plus one. It would not offset a null address.
         job = [
-            builder.bitcast(cgutils.alloca_once_value(builder, value), _WORD.as_pointer())
+            builder.bitcast(cgutils.alloca_once_value(builder, value), WORD.as_pointer())
             for value in (_ONE, chunks, _ONE, data)
         ]
 
-        busy = builder.inttoptr(busy, _WORD.as_pointer())
+        busy = builder.inttoptr(busy, WORD.as_pointer())
         claimed = cgutils.alloca_once_value(builder, cgutils.false_bit)
         with builder.if_then(builder.icmp_signed(">", threads, _ONE)):
             was_busy = builder.atomic_rmw("xchg", busy, _ONE, "acquire")
             builder.store(cgutils.is_null(builder, was_busy), claimed)
         with builder.if_else(builder.load(claimed)) as (on_pool, alone):
             with on_pool:
-                call = [callback, *job, _ZERO, _ONE, builder.trunc(threads, ir.IntType(32))]
+                call = [callback, *job, _ZERO, _ONE, builder.trunc(threads, INT32)]
                 kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in call])
                 builder.call(builder.inttoptr(parallel_for, kind.as_pointer()), call)
                 builder.atomic_rmw("xchg", busy, _ZERO, "release")
@@ -81,7 +81,7 @@ def _callback(
 ) -> Any:
     """An LLVM function in the pool's convention: (addresses, sizes, steps, data)."""
     callback, builder = _new_function(
-        module, "run_chunks", ir.FunctionType(ir.VoidType(), [_WORD.as_pointer()] * 4)
+        module, "run_chunks", ir.FunctionType(ir.VoidType(), [WORD.as_pointer()] * 4)
     )
     callback.attributes.add("noinline")
     addresses, sizes, _, data = callback.args

@@ -22,17 +22,10 @@ from sparsebn.backends.cpu.lines import (
 )
 from sparsebn.backends.cpu.operands import Values
 from sparsebn.backends.cpu.scratch import free, zeros
-from sparsebn.backends.cpu.slots import (
-    channels_to_slots,
-    coefficient,
-)
+from sparsebn.backends.cpu.slots import channels_to_slots, coefficient
 from sparsebn.backends.cpu.strips import read, should_stream, storing, write
 from sparsebn.backends.cpu.threads import Crew
-from sparsebn.backends.cpu.vectors import (
-    count_true,
-    is_narrow,
-    rounded_like,
-)
+from sparsebn.backends.cpu.vectors import count_true, is_narrow, rounded_like
 from sparsebn.backends.cpu.walk import STREAMING, Strip, Walk, Walker, plan
 from sparsebn.backends.interface import (
     INVSTD,

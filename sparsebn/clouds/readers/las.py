@@ -16,13 +16,14 @@ _RECORD_BYTES = 54  # A variable-length record with no content.
 
 def read_las(path: Path) -> Columns:
     laspy, lazrs = require("laspy", "io"), require("lazrs", "io")
+    size = path.stat().st_size
     try:
-        _check_offsets(path)
+        _check_offsets(path, size)
         with laspy.open(path, read_evlrs=False) as file:
             header = file.header
-            _check_length(header, path.stat().st_size)
+            _check_length(header, size)
             if header.are_points_compressed and header.point_count:
-                _check_chunk_table(path, header.offset_to_point_data)
+                _check_chunk_table(path, size, header.offset_to_point_data)
                 if header.point_count < _chunk_size(header, lazrs):
                     file.laz_backend = laspy.LazBackend.Lazrs  # The threaded one allocates a chunk.
             pieces = file.chunk_iterator(_PIECE_BYTES // header.point_format.size)
@@ -41,17 +42,16 @@ def read_las(path: Path) -> Columns:
     return named((name, np.asarray(points[name])) for name in ("x", "y", "z", *others))
 
 
-def _check_offsets(path: Path) -> None:
+def _check_offsets(path: Path, size: int) -> None:
     """laspy would allocate all the space before the points, and every record said to be there."""
     with path.open("rb") as file:
         signature, points_start, records = struct.unpack("<4s92xII", file.read(104))
-    if signature == b"LASF" and not records * _RECORD_BYTES <= points_start <= path.stat().st_size:
+    if signature == b"LASF" and not records * _RECORD_BYTES <= points_start <= size:
         raise ValueError("it is truncated or damaged: its header claims more than it holds")
 
 
-def _check_chunk_table(path: Path, points_start: int) -> None:
+def _check_chunk_table(path: Path, size: int, points_start: int) -> None:
     """lazrs aborts the process if it cannot allocate as many entries as the table claims."""
-    size = path.stat().st_size
     with path.open("rb") as file:
         file.seek(points_start)
         (table,) = struct.unpack("<q", file.read(8))
