@@ -38,6 +38,12 @@ def test_shapes_that_are_shared_out(kind, shape, dtype):
     check_exact(x, y_grad=y_grad, data_layout="NCL", activation="relu")
 
 
+@pytest.mark.parametrize(("dtype", "other"), [("float32", "float64"), ("float64", "float32")])
+def test_a_residual_and_y_grad_of_another_dtype(kind, dtype, other):
+    y_grad, residual = (kind(draw((70, 5), seed), other) for seed in (1, 2))
+    check_exact(kind(draw((70, 5)), dtype), y_grad=y_grad, residual=residual, activation="relu")
+
+
 def test_residual_without_relu(kind):
     x, y_grad, residual = (kind(draw((70, 5), seed)) for seed in range(3))
     check_exact(x, y_grad=y_grad, residual=residual)

@@ -8,7 +8,7 @@ from sparsebn.backends.cpu.operands import Values
 from sparsebn.backends.cpu.scratch import free, zeros
 from sparsebn.backends.cpu.strips import read, should_stream, storing, write
 from sparsebn.backends.cpu.threads import Crew
-from sparsebn.backends.cpu.vectors import where
+from sparsebn.backends.cpu.vectors import rounded_like, where
 from sparsebn.backends.cpu.walk import STREAMING, Strip, Walker, plan
 from sparsebn.backends.interface import Layout
 
@@ -44,6 +44,7 @@ def _normalize_strip(
 ) -> None:
     coefficients = line_of(line, strip)
     for step in range(strip.steps):
-        normal = along(coefficients, read(x, strip, step))
-        y = normal if residual is None else normal + read(residual, strip, step)
+        y = along(coefficients, read(x, strip, step))
+        if residual is not None:  # A float64 residual is added in float64.
+            y = rounded_like(y + read(residual, strip, step), line)
         write(out, strip, step, where(y < 0.0, 0.0, y) if relu else y)
