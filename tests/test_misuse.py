@@ -1,4 +1,4 @@
-"""Every public call, with arguments swapped for wrong ones: an answer, or a clear refusal.
+"""The public calls, with arguments swapped for wrong ones: an answer, or a clear refusal.
 
 A refusal leaves every argument, and so every layer's state, as it was.
 """
@@ -189,6 +189,20 @@ def test_tensors():
     for name, (function, *arguments) in table.items():
         for given in swapped(arguments, wrong, first=int(name == "torch.BatchNorm")):
             answer(function, given)
+
+
+def test_dask():
+    da = pytest.importorskip("dask.array")
+    from sparsebn.dask import batch_norm, moments
+
+    x = da.from_array(draw((6, 4)), (3, 4))
+    table = [
+        (lambda *a: batch_norm(*a[1:], residual=a[0]).y, -x, x, *draw_parameters(4)),
+        (moments, x, "NC"),
+    ]
+    for function, *arguments in table:
+        for given in swapped(arguments, wrong_values()):
+            answer(lambda *a, lazy=function: lazy(*a).compute(scheduler="sync"), given)
 
 
 @pytest.mark.parametrize("is_test", [False, True])

@@ -10,6 +10,7 @@ from sparsebn import core, functional
 from sparsebn.arguments import channel_axis, paddle_update
 from sparsebn.backends.cpu.threads import single_threaded
 from sparsebn.backends.interface import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT, Update
+from sparsebn.coo import SparseCOO
 from sparsebn.dask.reload import again_after
 from sparsebn.dtypes import numpy_dtype, precision_of
 from sparsebn.functional import BatchNormResult
@@ -133,6 +134,8 @@ def _normalize(recipe: _Recipe, block: Any, residual: Any = None) -> Any:
 
 
 def _whole_channels(x: Any, axis: int) -> Any:
+    if isinstance(x, SparseCOO):
+        raise TypeError("expected a Dask array, not a SparseCOO: that goes to batch_norm_coo")
     x = da.asarray(x)
     precision_of(x.dtype, "x")
     if x.ndim < 2 or np.isnan(x.shape[axis]):
