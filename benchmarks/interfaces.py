@@ -16,8 +16,8 @@ from benchmarks.harness import Contender, Race, Trial, fastest, summarize
 from benchmarks.operands import Cell, Operands
 from benchmarks.peers import threads
 from sparsebn import dense
-from sparsebn.casting import as_float64
-from sparsebn.interop.torch import sparse_like
+from sparsebn.coo.casting import as_float64
+from sparsebn.coo.conversions.torch import sparse_like
 
 NORMS = [
     *(Cell(100, channels) for channels in (1, 7, 33, 100, 2048)),

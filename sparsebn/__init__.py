@@ -6,11 +6,12 @@ from sparsebn.clouds.readers import read_points
 from sparsebn.clouds.simulate import simulate_scan
 from sparsebn.clouds.voxels import voxelize
 from sparsebn.conv.convolution import sparse_conv, sparse_conv_grad
-from sparsebn.conv.fold import fold_batch_norm
 from sparsebn.conv.kernel_map import KernelMap
 from sparsebn.coo import SparseCOO
+from sparsebn.coo.stacking import stack
 from sparsebn.core import Gradients
 from sparsebn.dtypes import statistics_dtype
+from sparsebn.folding import fold_batch_norm
 from sparsebn.functional import (
     BatchNormResult,
     batch_norm,
@@ -21,7 +22,6 @@ from sparsebn.functional import (
 from sparsebn.grid import VoxelGrid
 from sparsebn.layer import BatchNorm
 from sparsebn.moments import Moments
-from sparsebn.stacking import stack
 from sparsebn.storage import load, load_layer, save
 
 __version__ = "0.1.0"

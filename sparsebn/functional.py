@@ -7,10 +7,12 @@ variance is biased.
 from typing import Any, NamedTuple
 
 from sparsebn import core
-from sparsebn.arguments import channel_axis, checked_momentum, is_relu, paddle_update
 from sparsebn.backends.interface import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT, Reserve
-from sparsebn.coo import SparseCOO, checked_coo
+from sparsebn.coo import SparseCOO, checked_coo, facts_of
 from sparsebn.core import Gradients
+from sparsebn.core.arguments import channel_axis, checked_momentum, is_relu, paddle_update
+from sparsebn.dtypes import dtype_name
+from sparsebn.summaries import card
 
 _FOR_ARRAYS = ": arrays go to batch_norm"
 
@@ -27,9 +29,14 @@ class BatchNormResult(NamedTuple):
     reserve_space: Reserve
 
     def _repr_html_(self) -> str | None:
-        from sparsebn.display import result_html
-
-        return None if hasattr(self.y, "dask") else result_html(self)  # Showing must not compute.
+        if hasattr(self.y, "dask"):  # Showing must not compute.
+            return None
+        facts = facts_of(self.y) | {
+            "statistics": dtype_name(self.saved_mean.dtype),
+            "statistics used": "the batch's" if self.reserve_space.batch_statistics else "running",
+        }
+        columns = dict(zip(self._fields[1:5], self[1:5], strict=True))
+        return card("BatchNormResult", facts, getattr(self.y, "channel_names", None), columns)
 
 
 def batch_norm(

@@ -8,21 +8,22 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from sparsebn import core
-from sparsebn.arguments import (
+from sparsebn.backends import is_tensor
+from sparsebn.backends.interface import Reserve
+from sparsebn.coo import SparseCOO, values_in
+from sparsebn.coo.casting import as_float64, cast_values
+from sparsebn.core.arguments import (
     channel_axis,
     checked_epsilon,
     checked_momentum,
     is_relu,
     paddle_update,
 )
-from sparsebn.backends import is_tensor
-from sparsebn.backends.interface import Reserve
-from sparsebn.casting import as_float64, cast_values
-from sparsebn.coo import SparseCOO, values_in
 from sparsebn.dtypes import FLOAT32, FLOAT64, is_real
 from sparsebn.functional import on_sites
 from sparsebn.messages import list_channels
 from sparsebn.moments import Moments
+from sparsebn.summaries import card
 
 _PADDLE_KEYS = {"running_mean": "_mean", "running_var": "_variance"}
 
@@ -174,9 +175,16 @@ class BatchNorm:
         return self.__dict__ | {"_last_call": None, "residual_grad": None}
 
     def _repr_html_(self) -> str:
-        from sparsebn.display import layer_html
-
-        return layer_html(self)
+        facts = {
+            "channels": self.num_features,
+            "statistics used": "running" if self.frozen else "the batch's",
+            "momentum": self.momentum,
+            "epsilon": self.epsilon,
+            "activation": self.activation,
+            "state": self.dtype,
+        }
+        columns = {key.lstrip("_"): vector for key, vector in self._state().items()}
+        return card("BatchNorm", facts, None, columns)
 
     def __repr__(self) -> str:
         activation = f", activation={self.activation!r}" if self.activation else ""

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
-from sparsebn.arguments import channel_axis
 from sparsebn.backends import backend_for
 from sparsebn.backends.interface import (
     COUNT,
@@ -12,9 +11,10 @@ from sparsebn.backends.interface import (
     VARIANCE,
     Array,
 )
-from sparsebn.batch import Batch
 from sparsebn.coo import values_in
 from sparsebn.core import merge
+from sparsebn.core.arguments import channel_axis
+from sparsebn.core.inputs import Batch
 
 
 class Moments:

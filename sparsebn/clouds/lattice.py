@@ -7,12 +7,19 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from sparsebn.backends import NUMPY
-from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix, Table
-from sparsebn.backends.cpu.helpers import inlined
-from sparsebn.backends.cpu.launch import SHARES, for_each_chunk, share_of
-from sparsebn.backends.cpu.threads import Crew
+from sparsebn.coo.sorting import Keys
 from sparsebn.grid import VoxelGrid
-from sparsebn.sorting import Keys
+from sparsebn.jit import (
+    SHARES,
+    Crew,
+    Integers,
+    Kernel,
+    Matrix,
+    Table,
+    for_each_chunk,
+    inlined,
+    share_of,
+)
 
 _VOXELS_ACROSS = 1000
 

@@ -6,14 +6,13 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sparsebn.backends.cpu.access import LOOKAHEAD, prefetch
-from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix, Table
-from sparsebn.casting import as_numpy
 from sparsebn.clouds.lattice import indices_of, keys_of
 from sparsebn.coo import SparseCOO
+from sparsebn.coo.casting import as_numpy
+from sparsebn.coo.sorting import in_order, number, places_in
 from sparsebn.dtypes import FLOAT32, FLOAT64, PRECISIONS, dtype_name, is_real
+from sparsebn.jit import LOOKAHEAD, Integers, Kernel, Matrix, Table, prefetch
 from sparsebn.messages import list_channels
-from sparsebn.sorting import in_order, number, places_in
 
 
 @overload

@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn.backends.cpu.access import get, put
-from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix
-from sparsebn.backends.cpu.formats import LANES
-from sparsebn.casting import as_dtype, as_numpy
 from sparsebn.conv.geometry import PerAxis
 from sparsebn.conv.kernel_map import KernelMap, Pairs
 from sparsebn.coo import SparseCOO, checked_coo
+from sparsebn.coo.casting import as_dtype, as_numpy
+from sparsebn.coo.sorting import Keys
 from sparsebn.dtypes import is_real, precision_of
-from sparsebn.sorting import Keys
+from sparsebn.jit import LANES, Integers, Kernel, Matrix, get, put
 
 _PIECE_ELEMENTS = 1 << 17  # Gathered rows and their products stay in the cache.
 

@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn.backends.cpu.compiler import Integers, Kernel
 from sparsebn.conv.geometry import Geometry, PerAxis
 from sparsebn.coo import SparseCOO, checked_coo
-from sparsebn.sorting import Keys, distinct, places_in
+from sparsebn.coo.sorting import Keys, distinct, places_in
+from sparsebn.jit import Integers, Kernel
 
 MAX_TAPS = 1 << 16
 MAX_PAIRS = 1 << 31

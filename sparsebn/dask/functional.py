@@ -7,13 +7,13 @@ import dask.array as da
 import numpy as np
 
 from sparsebn import core, functional
-from sparsebn.arguments import channel_axis, paddle_update
-from sparsebn.backends.cpu.threads import single_threaded
 from sparsebn.backends.interface import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT, Update
 from sparsebn.coo import SparseCOO
-from sparsebn.dask.reload import again_after
+from sparsebn.core.arguments import channel_axis, paddle_update
+from sparsebn.dask.second_pass import again_after
 from sparsebn.dtypes import numpy_dtype, precision_of
 from sparsebn.functional import BatchNormResult
+from sparsebn.jit import single_threaded
 from sparsebn.moments import Moments
 
 _FAN_IN = 8

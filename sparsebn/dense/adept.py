@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from sparsebn import core
-from sparsebn.arguments import pytorch_update
 from sparsebn.backends.interface import USED_MEAN, USED_VARIANCE
+from sparsebn.core.arguments import pytorch_update
 
 
 def batchnorm2d_fwd(

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from sparsebn import core
-from sparsebn.arguments import pytorch_update
 from sparsebn.backends.interface import USED_INVSTD, USED_MEAN
+from sparsebn.core.arguments import pytorch_update
 
 
 def native_batch_norm(

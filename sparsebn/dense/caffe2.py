@@ -4,10 +4,10 @@ from math import prod
 from typing import Any
 
 from sparsebn import core
-from sparsebn.arguments import channel_axis
-from sparsebn.batch import Batch
-from sparsebn.casting import as_dtype
 from sparsebn.coo import SparseCOO, values_in
+from sparsebn.coo.casting import as_dtype
+from sparsebn.core.arguments import channel_axis
+from sparsebn.core.inputs import Batch
 from sparsebn.moments import Moments
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from sparsebn import core
-from sparsebn.arguments import checked_epsilon, checked_momentum, pytorch_update
 from sparsebn.backends import backend_for, is_tensor
 from sparsebn.backends.interface import Reserve
+from sparsebn.core.arguments import checked_epsilon, checked_momentum, pytorch_update
 from sparsebn.dtypes import precision_of
 from sparsebn.extras import require
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn.arguments import channel_axis, is_relu
 from sparsebn.backends import is_tensor
-from sparsebn.casting import as_float64
+from sparsebn.coo.casting import as_float64
+from sparsebn.core.arguments import channel_axis, is_relu
 from sparsebn.dtypes import precision_of
 
 Exact = NDArray[np.longdouble]

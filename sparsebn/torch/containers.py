@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsebn.backends.tensors import as_tensor
 from sparsebn.coo import SparseCOO, same_indices
-from sparsebn.interop.torch import sparse_like, values_of
+from sparsebn.coo.conversions.torch import sparse_like, values_of
 
 
 class Container(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sparsebn import core
-from sparsebn.arguments import pytorch_update
 from sparsebn.backends.interface import Reserve
+from sparsebn.core.arguments import pytorch_update
 from sparsebn.torch.distributed import Peers
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsebn.arguments import checked_momentum, is_relu
 from sparsebn.backends import tensor_backend
-from sparsebn.torch import eager, operators, stock
+from sparsebn.core.arguments import checked_momentum, is_relu
+from sparsebn.torch import eager, fallback, operators
 from sparsebn.torch.containers import container_of, residual_features
 from sparsebn.torch.eager import Call
 
@@ -49,9 +49,9 @@ def run(input: Any, weight: Any, bias: Any, residual: Any, call: Call, ranks: ra
     if torch.compiler.is_compiling():
         # In PyTorch 2.11, the public is_exporting() is true under torch.compile too.
         ours = x.device.type in _COMPILED_DEVICES and not torch.compiler._is_exporting_flag
-        y = (operators if ours else stock).batch_norm(x, weight, bias, residual, call)
+        y = (operators if ours else fallback).batch_norm(x, weight, bias, residual, call)
     elif type(x) not in _PLAIN_TENSORS or tensor_backend(x.device) is None or _is_transformed():
-        y = stock.batch_norm(x, weight, bias, residual, call)
+        y = fallback.batch_norm(x, weight, bias, residual, call)
     elif torch._C._len_torch_dispatch_stack():  # A mode that watches operators must see this one.
         y = operators.batch_norm(x, weight, bias, residual, call)
     else:

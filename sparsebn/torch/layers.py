@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from sparsebn.arguments import is_relu
+from sparsebn.core.arguments import is_relu
 from sparsebn.torch import functional, spconv
 from sparsebn.torch.distributed import Peers, peers_in
 from sparsebn.torch.eager import Call

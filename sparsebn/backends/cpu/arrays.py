@@ -8,10 +8,10 @@ import numpy as np
 from sparsebn.backends.cpu.copies import convert
 from sparsebn.backends.cpu.memory import MIN_PLACED_BYTES, placed_beside
 from sparsebn.backends.cpu.passes import CpuPasses
-from sparsebn.backends.cpu.threads import thread_limit
 from sparsebn.backends.cpu.walk import walker_for
 from sparsebn.backends.interface import Array, Order, Overlap, Recorder, order_by_strides
 from sparsebn.dtypes import FLOAT32, FLOAT64, Precision, numpy_dtype
+from sparsebn.jit import thread_limit
 
 _PLAIN = frozenset((FLOAT32, FLOAT64))
 

@@ -2,17 +2,27 @@
 
 from math import inf
 
-from sparsebn.backends.cpu.access import gather, load, store
-from sparsebn.backends.cpu.compiler import Constant, Kernel, Table
-from sparsebn.backends.cpu.formats import LANES
-from sparsebn.backends.cpu.helpers import inlined
-from sparsebn.backends.cpu.launch import SHARES, for_each_chunk, share_of
-from sparsebn.backends.cpu.operands import Values
 from sparsebn.backends.cpu.strips import read, should_stream, storing, write
-from sparsebn.backends.cpu.threads import Crew
-from sparsebn.backends.cpu.vectors import Vector, count_true, magnitude
 from sparsebn.backends.cpu.walk import STREAMING, Strip, Walker, plan
 from sparsebn.backends.interface import Layout
+from sparsebn.jit import (
+    LANES,
+    SHARES,
+    Constant,
+    Crew,
+    Kernel,
+    Table,
+    Values,
+    Vector,
+    count_true,
+    for_each_chunk,
+    gather,
+    inlined,
+    load,
+    magnitude,
+    share_of,
+    store,
+)
 
 MIN_COPIED_ELEMENTS = 1 << 14
 """Below this a copy is not worth compiling."""

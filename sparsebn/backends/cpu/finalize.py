@@ -2,12 +2,6 @@
 
 from math import inf
 
-from sparsebn.backends.cpu.access import address, get, load, put, store
-from sparsebn.backends.cpu.compiler import Kernel, Matrix, Table
-from sparsebn.backends.cpu.formats import LANES
-from sparsebn.backends.cpu.helpers import inlined
-from sparsebn.backends.cpu.operands import Parameter, views
-from sparsebn.backends.cpu.vectors import Mask, Vector, count_true, magnitude, splat, sqrt, where
 from sparsebn.backends.interface import (
     BIAS,
     COUNT,
@@ -23,6 +17,27 @@ from sparsebn.backends.interface import (
     USED_VARIANCE,
     VARIANCE,
     VARIANCE_OUT,
+)
+from sparsebn.jit import (
+    LANES,
+    Kernel,
+    Mask,
+    Matrix,
+    Parameter,
+    Table,
+    Vector,
+    address,
+    count_true,
+    get,
+    inlined,
+    load,
+    magnitude,
+    put,
+    splat,
+    sqrt,
+    store,
+    views,
+    where,
 )
 
 # This backend's table has three more rows, for the running statistics and the guard's verdict.

@@ -1,11 +1,9 @@
 """The backward of a fused ReLU: its gate is read from the output, recomputed, or absent."""
 
-from sparsebn.backends.cpu.helpers import inlined
-from sparsebn.backends.cpu.lines import Line, along
-from sparsebn.backends.cpu.operands import Values
+from sparsebn.backends.cpu.coefficients import Line, along
 from sparsebn.backends.cpu.strips import read
-from sparsebn.backends.cpu.vectors import Vector, where
 from sparsebn.backends.cpu.walk import Strip
+from sparsebn.jit import Values, Vector, inlined, where
 
 
 @inlined

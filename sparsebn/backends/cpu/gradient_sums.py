@@ -11,15 +11,8 @@ from math import inf
 
 import numpy as np
 
-from sparsebn.backends.cpu.access import get, put
-from sparsebn.backends.cpu.compiler import Constant, Kernel, Matrix, Table
-from sparsebn.backends.cpu.formats import LANES
+from sparsebn.backends.cpu.coefficients import LINE_ROWS, fit_line, line_of
 from sparsebn.backends.cpu.gates import gated
-from sparsebn.backends.cpu.helpers import inlined
-from sparsebn.backends.cpu.launch import for_each_chunk
-from sparsebn.backends.cpu.lines import LINE_ROWS, fit_line, line_of
-from sparsebn.backends.cpu.operands import Values
-from sparsebn.backends.cpu.scratch import free, zeros
 from sparsebn.backends.cpu.slots import (
     accumulate,
     channels_to_slots,
@@ -27,16 +20,6 @@ from sparsebn.backends.cpu.slots import (
     slots_to_channels,
 )
 from sparsebn.backends.cpu.strips import read
-from sparsebn.backends.cpu.threads import Crew
-from sparsebn.backends.cpu.vectors import (
-    count_true,
-    first_lanes,
-    full_like,
-    is_narrow,
-    multiply_add,
-    rounded_like,
-    splat,
-)
 from sparsebn.backends.cpu.walk import SUMMING, Strip, Walker, plan
 from sparsebn.backends.interface import (
     COUNT,
@@ -50,6 +33,28 @@ from sparsebn.backends.interface import (
     Layout,
 )
 from sparsebn.dtypes import PRECISIONS
+from sparsebn.jit import (
+    LANES,
+    Constant,
+    Crew,
+    Kernel,
+    Matrix,
+    Table,
+    Values,
+    count_true,
+    first_lanes,
+    for_each_chunk,
+    free,
+    full_like,
+    get,
+    inlined,
+    is_narrow,
+    multiply_add,
+    put,
+    rounded_like,
+    splat,
+    zeros,
+)
 
 _D, _G, _GD, _GG = range(_SUMS := 4)
 

@@ -13,10 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn.backends.cpu.access import CACHE_LINE, address
-from sparsebn.backends.cpu.compiler import Kernel
-from sparsebn.backends.cpu.operands import Values
 from sparsebn.backends.interface import Array
+from sparsebn.jit import CACHE_LINE, Kernel, Values, address
 
 MIN_PLACED_BYTES = 1 << 16
 

@@ -9,13 +9,6 @@ from math import inf, nan
 
 import numpy as np
 
-from sparsebn.backends.cpu.access import get, load, put, store
-from sparsebn.backends.cpu.compiler import Constant, Kernel, Matrix, Table
-from sparsebn.backends.cpu.formats import LANES
-from sparsebn.backends.cpu.helpers import inlined
-from sparsebn.backends.cpu.launch import for_each_chunk
-from sparsebn.backends.cpu.operands import Values
-from sparsebn.backends.cpu.scratch import free, zeros
 from sparsebn.backends.cpu.slots import (
     accumulate,
     channels_to_slots,
@@ -23,17 +16,31 @@ from sparsebn.backends.cpu.slots import (
     slots_to_channels,
 )
 from sparsebn.backends.cpu.strips import read
-from sparsebn.backends.cpu.threads import Crew
-from sparsebn.backends.cpu.vectors import (
-    count_true,
-    first_lanes,
-    full_like,
-    magnitude,
-    multiply_add,
-    where,
-)
 from sparsebn.backends.cpu.walk import SUMMING, Strip, Walker, plan
 from sparsebn.backends.interface import COUNT, OFFSET, PIVOT, VARIANCE, Layout
+from sparsebn.jit import (
+    LANES,
+    Constant,
+    Crew,
+    Kernel,
+    Matrix,
+    Table,
+    Values,
+    count_true,
+    first_lanes,
+    for_each_chunk,
+    free,
+    full_like,
+    get,
+    inlined,
+    load,
+    magnitude,
+    multiply_add,
+    put,
+    store,
+    where,
+    zeros,
+)
 
 _DEVIATIONS, _SQUARES = range(_SUMS := 2)
 

@@ -1,16 +1,23 @@
 """The second forward pass: each value along its channel's line, then the residual and the ReLU."""
 
-from sparsebn.backends.cpu.compiler import Constant, Kernel, Matrix, Table
-from sparsebn.backends.cpu.helpers import inlined
-from sparsebn.backends.cpu.launch import for_each_chunk
-from sparsebn.backends.cpu.lines import LINE_ROWS, along, fit_line, line_of
-from sparsebn.backends.cpu.operands import Values
-from sparsebn.backends.cpu.scratch import free, zeros
+from sparsebn.backends.cpu.coefficients import LINE_ROWS, along, fit_line, line_of
 from sparsebn.backends.cpu.strips import read, should_stream, storing, write
-from sparsebn.backends.cpu.threads import Crew
-from sparsebn.backends.cpu.vectors import rounded_like, where
 from sparsebn.backends.cpu.walk import STREAMING, Strip, Walker, plan
 from sparsebn.backends.interface import Layout
+from sparsebn.jit import (
+    Constant,
+    Crew,
+    Kernel,
+    Matrix,
+    Table,
+    Values,
+    for_each_chunk,
+    free,
+    inlined,
+    rounded_like,
+    where,
+    zeros,
+)
 
 
 @Kernel

@@ -11,10 +11,9 @@ import numpy as np
 from sparsebn.backends.cpu.copies import MIN_COPIED_ELEMENTS, pack_matrix
 from sparsebn.backends.cpu.finalize import CPU_TABLE_ROWS, REJECTED, from_batch, from_running
 from sparsebn.backends.cpu.gradient_sums import sum_gradients
+from sparsebn.backends.cpu.input_gradient import propagate
 from sparsebn.backends.cpu.moments import measure
 from sparsebn.backends.cpu.normalize import normalize
-from sparsebn.backends.cpu.propagate import propagate
-from sparsebn.backends.cpu.threads import SOLO, Crew, crew_for
 from sparsebn.backends.cpu.walk import MIN_CHUNK_ELEMENTS, walker_for
 from sparsebn.backends.interface import (
     MOMENT_ROWS,
@@ -30,6 +29,7 @@ from sparsebn.backends.interface import (
     largest_statistic,
 )
 from sparsebn.dtypes import PRECISIONS, Precision, dtype_name, precision_of
+from sparsebn.jit import SOLO, Crew, crew_for
 from sparsebn.messages import list_channels, warn
 
 _NARROW_FIRST, _WIDE = (np.float32, np.float64), (np.float64,)

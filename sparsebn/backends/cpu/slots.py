@@ -1,11 +1,19 @@
 """Per-channel coefficients and sums, in matrices with a column for each of a walk's slots."""
 
-from sparsebn.backends.cpu.access import get, load, put, store
-from sparsebn.backends.cpu.compiler import Matrix, Table
-from sparsebn.backends.cpu.formats import LANES
-from sparsebn.backends.cpu.helpers import inlined
-from sparsebn.backends.cpu.vectors import Vector, lane_sum, splat
 from sparsebn.backends.cpu.walk import Strip, Walk
+from sparsebn.jit import (
+    LANES,
+    Matrix,
+    Table,
+    Vector,
+    get,
+    inlined,
+    lane_sum,
+    load,
+    put,
+    splat,
+    store,
+)
 
 
 @inlined

@@ -1,24 +1,20 @@
 """Reads and writes the vectors of a strip."""
 
-from typing import Any
-
-from numba.core import types
-
-from sparsebn.backends.cpu.access import (
+from sparsebn.backends.cpu.walk import STORING, Strip, Walk
+from sparsebn.jit import (
+    LANES,
     STREAM_ALIGNMENT,
+    Values,
+    Vector,
     address,
+    by_itemsize,
+    inlined,
     itemsize,
     load,
     prefetch,
     store,
     stream,
 )
-from sparsebn.backends.cpu.formats import BYTES, LANES
-from sparsebn.backends.cpu.helpers import inlined
-from sparsebn.backends.cpu.operands import Values
-from sparsebn.backends.cpu.primitives import WORD, Site, primitive
-from sparsebn.backends.cpu.vectors import Vector
-from sparsebn.backends.cpu.walk import STORING, Strip, Walk
 
 # A pass that touches less than this leaves its output in the cache, for whatever reads it next.
 CACHE_BYTES = 48 << 20
@@ -47,10 +43,8 @@ def _look_ahead(values: Values, strip: Strip, step: int) -> None:
         prefetch(values, strip.ahead + step * strip.ahead_stride)
 
 
-@primitive(lambda out: types.literal(2 * STORING if BYTES[out.dtype] == 2 else STORING))
-def storing(site: Site, out: Values) -> Any:
-    """STORING, with as many bytes to a strip for a 16-bit output."""
-    return WORD(site.result.literal_value)
+# STORING, with as many bytes to a strip for a 16-bit output.
+storing = by_itemsize(lambda size: 2 * STORING if size == 2 else STORING)
 
 
 @inlined

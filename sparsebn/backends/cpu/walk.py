@@ -14,9 +14,8 @@ same numbers in the same order.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sparsebn.backends.cpu.formats import LANES
-from sparsebn.backends.cpu.helpers import inlined
 from sparsebn.backends.interface import Layout
+from sparsebn.jit import LANES, inlined
 
 MIN_CHUNK_ELEMENTS = 1 << 15
 _MAX_CHUNKS = 64

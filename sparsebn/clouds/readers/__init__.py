@@ -6,18 +6,18 @@ from typing import Any
 
 from sparsebn.clouds.cloud import PointCloud
 from sparsebn.clouds.readers.columns import columns_of, standardized
+from sparsebn.clouds.readers.headerless import read_headerless
 from sparsebn.clouds.readers.las import read_las
 from sparsebn.clouds.readers.npy import read_npy
 from sparsebn.clouds.readers.pcd import read_pcd
 from sparsebn.clouds.readers.ply import read_ply
-from sparsebn.clouds.readers.raw import read_raw
 from sparsebn.clouds.readers.text import read_text
 
 READERS = {
     **dict.fromkeys((".las", ".laz"), read_las),
     ".ply": read_ply,
     ".pcd": read_pcd,
-    ".bin": read_raw,
+    ".bin": read_headerless,
     ".npy": read_npy,
     **dict.fromkeys((".xyz", ".csv", ".txt", ".pts"), read_text),
 }
@@ -36,7 +36,7 @@ def read_points(source: Any, *, columns: int | None = None) -> PointCloud:
     if reader is None:
         raise ValueError(f"cannot read {path}: its extension must be one of {', '.join(READERS)}")
     try:
-        fields = read_raw(path, columns) if reader is read_raw else reader(path)
+        fields = read_headerless(path, columns) if reader is read_headerless else reader(path)
         return PointCloud(standardized(fields))
     except ValueError as error:
         raise ValueError(f"cannot read {path}: {error}") from error

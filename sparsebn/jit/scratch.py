@@ -6,8 +6,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.np.arrayobj import populate_array
 
-from sparsebn.backends.cpu.access import CACHE_LINE
-from sparsebn.backends.cpu.primitives import BYTE_POINTER, WORD, Site, primitive
+from sparsebn.jit.access import CACHE_LINE
+from sparsebn.jit.primitives import BYTE_POINTER, WORD, Site, primitive
 
 
 def _matrix_of(dtype: Any) -> Any:

@@ -12,8 +12,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import models, register_model
 
-from sparsebn.backends.cpu.formats import F32, F64, LANES, resize
-from sparsebn.backends.cpu.primitives import INT32, WORD, Site, define, primitive, suffix
+from sparsebn.jit.formats import F32, F64, LANES, resize
+from sparsebn.jit.primitives import INT32, WORD, Site, define, primitive, suffix
 
 Vector = Any
 Mask = Any

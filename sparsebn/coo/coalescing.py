@@ -6,17 +6,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsebn.backends import NUMPY
-from sparsebn.backends.cpu.access import LOOKAHEAD, load, prefetch, store
-from sparsebn.backends.cpu.compiler import Integers, Kernel, Table
 from sparsebn.backends.cpu.copies import flag_excess
-from sparsebn.backends.cpu.formats import LANES
-from sparsebn.backends.cpu.helpers import inlined
-from sparsebn.backends.cpu.launch import SHARES, for_each_chunk, share_of
-from sparsebn.backends.cpu.operands import Values
-from sparsebn.backends.cpu.threads import Crew
-from sparsebn.backends.cpu.vectors import splat
+from sparsebn.coo.sorting import Keys, in_order, site_keys
 from sparsebn.dtypes import FLOAT64, PRECISIONS, dtype_name
-from sparsebn.sorting import Keys, in_order, site_keys
+from sparsebn.jit import (
+    LANES,
+    LOOKAHEAD,
+    SHARES,
+    Crew,
+    Integers,
+    Kernel,
+    Table,
+    Values,
+    for_each_chunk,
+    inlined,
+    load,
+    prefetch,
+    share_of,
+    splat,
+    store,
+)
 
 
 def sorted_runs(indices: NDArray[Any], grid: tuple[int, ...]) -> tuple[Keys, Keys] | None:

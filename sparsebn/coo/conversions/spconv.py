@@ -6,7 +6,7 @@ import torch
 
 from sparsebn.backends.interface import Array
 from sparsebn.backends.tensors import as_tensor
-from sparsebn.interop.torch import lightest
+from sparsebn.coo.conversions.torch import lightest
 
 
 def pack(indices: Array, values: Array, shape: tuple[int, ...], rulebooks: dict[Any, Any]) -> Any:

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn.backends.cpu.access import LOOKAHEAD, prefetch
-from sparsebn.backends.cpu.compiler import Integers, Kernel, Matrix
-from sparsebn.backends.cpu.helpers import inlined
+from sparsebn.jit import LOOKAHEAD, Integers, Kernel, Matrix, inlined, prefetch
 
 Keys = NDArray[np.int64]
 

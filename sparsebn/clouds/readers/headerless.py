@@ -12,7 +12,7 @@ _NAMES = {4: ["x", "y", "z", "reflectance"], 5: ["x", "y", "z", "intensity", "ri
 _SAMPLED_GROUPS = 1000
 
 
-def read_raw(path: Path, columns: int | None = None) -> Columns:
+def read_headerless(path: Path, columns: int | None = None) -> Columns:
     size = path.stat().st_size
     if size == 0:
         raise ValueError("it is empty")

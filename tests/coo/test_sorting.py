@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sparsebn.sorting import distinct
+from sparsebn.coo.sorting import distinct
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 3, 1000, 400_000])

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sparsebn.backends import is_tensor
-from sparsebn.casting import as_dtype, as_float64
+from sparsebn.coo.casting import as_dtype, as_float64
 from sparsebn.functional import batch_norm
 from sparsebn.layer import BatchNorm
 

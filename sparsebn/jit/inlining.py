@@ -13,7 +13,7 @@ from numba.core import compiler, types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.registry import cpu_target
 
-from sparsebn.backends.cpu.primitives import Site, define
+from sparsebn.jit.primitives import Site, define
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

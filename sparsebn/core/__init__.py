@@ -5,7 +5,6 @@ Each checks everything before anything is written, then runs the passes of the v
 
 from typing import Any, NamedTuple
 
-from sparsebn.arguments import checked_epsilon
 from sparsebn.backends.interface import (
     MOMENT_ROWS,
     Array,
@@ -16,7 +15,8 @@ from sparsebn.backends.interface import (
     Reserve,
     Update,
 )
-from sparsebn.batch import Batch
+from sparsebn.core.arguments import checked_epsilon
+from sparsebn.core.inputs import Batch
 from sparsebn.dtypes import PRECISIONS, precision_of
 
 # Deviations whose squares underflow in float32 count for nothing beside a larger epsilon.
@@ -38,6 +38,12 @@ def merge(backend: Backend, parts: Array) -> Array:
     channels = parts.shape[1]
     table, _ = backend.finalize(channels, parts, Parameters(), 0.0, None, PRECISIONS["float64"])
     return backend.release(table[:MOMENT_ROWS])
+
+
+def measure(x: Any, axis: int) -> Array:
+    """The exact moments of an array, in the caller's kind of array."""
+    batch = Batch(x, axis)
+    return merge(batch.backend, batch.backend.moments(batch.x, batch.layout, True))
 
 
 def forward(

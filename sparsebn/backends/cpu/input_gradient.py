@@ -3,13 +3,7 @@
 x_grad = scale * invstd * (g - sum(g) / n - d * invstd**2 * sum(g * d) / n)
 """
 
-from sparsebn.backends.cpu.access import get, put
-from sparsebn.backends.cpu.compiler import Constant, Kernel, Matrix, Table
-from sparsebn.backends.cpu.formats import LANES
-from sparsebn.backends.cpu.gates import gated
-from sparsebn.backends.cpu.helpers import inlined
-from sparsebn.backends.cpu.launch import for_each_chunk
-from sparsebn.backends.cpu.lines import (
+from sparsebn.backends.cpu.coefficients import (
     CENTRE,
     INTERCEPT,
     LINE_ROWS,
@@ -20,12 +14,9 @@ from sparsebn.backends.cpu.lines import (
     out_of_reach,
     too_large,
 )
-from sparsebn.backends.cpu.operands import Values
-from sparsebn.backends.cpu.scratch import free, zeros
+from sparsebn.backends.cpu.gates import gated
 from sparsebn.backends.cpu.slots import channels_to_slots, coefficient
 from sparsebn.backends.cpu.strips import read, should_stream, storing, write
-from sparsebn.backends.cpu.threads import Crew
-from sparsebn.backends.cpu.vectors import count_true, is_narrow, rounded_like
 from sparsebn.backends.cpu.walk import STREAMING, Strip, Walk, Walker, plan
 from sparsebn.backends.interface import (
     INVSTD,
@@ -37,6 +28,24 @@ from sparsebn.backends.interface import (
     SUM_G,
     SUM_GD,
     Layout,
+)
+from sparsebn.jit import (
+    LANES,
+    Constant,
+    Crew,
+    Kernel,
+    Matrix,
+    Table,
+    Values,
+    count_true,
+    for_each_chunk,
+    free,
+    get,
+    inlined,
+    is_narrow,
+    put,
+    rounded_like,
+    zeros,
 )
 
 # x_grad = gain * (g - trend(x)), where the trend is a line, as in the forward.

@@ -12,8 +12,8 @@ from typing import Annotated, Any, NewType, TypeVar, get_args, get_origin, get_t
 import numba
 from numba import types
 
-from sparsebn.backends.cpu.operands import PARAMETER, Parameter, Values, ValuesType
 from sparsebn.dtypes import dtype_name
+from sparsebn.jit.operands import PARAMETER, Parameter, Values, ValuesType
 
 Table = NewType("Table", Any)  # type: ignore[valid-newtype]
 """A contiguous float64 matrix."""
@@ -106,7 +106,7 @@ def _numba_type(hint: Any, next_entry: Callable[[], Any]) -> Any:
 
 @cache
 def _source_digest(kernel_file: str) -> str:
-    package = Path(__file__).parents[2]
-    tables = package / "dtypes.py", package / "backends" / "interface.py"
-    sources = [Path(kernel_file), *tables, *sorted(package.glob("backends/cpu/*.py"))]
+    package = Path(__file__).parents[1]
+    shared = "dtypes.py", "jit/*.py", "backends/*.py", "backends/cpu/*.py"
+    sources = [Path(kernel_file), *sorted(path for part in shared for path in package.glob(part))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import NativeValue, models, register_model, unbox
 
-from sparsebn.backends.cpu.primitives import BYTE_POINTER, WORD, Site, call, primitive
+from sparsebn.jit.primitives import BYTE_POINTER, WORD, Site, call, primitive
 
 Values = NewType("Values", object)
 """A contiguous array of any rank, addressed by flat position. The variant gives its dtype."""

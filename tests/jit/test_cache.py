@@ -34,7 +34,7 @@ def test_two_processes_fill_it_at_once_and_an_upgrade_retires_it(package):
     assert job(package) == "1.0 loaded"
 
     # Numba itself looks only at the date and size of the kernel's own file.
-    helper = package / "backends" / "cpu" / "lines.py"
+    helper = package / "backends" / "cpu" / "coefficients.py"
     dated = helper.stat().st_mtime
     helper.write_text(helper.read_text().replace("(x - centre, slope", "(x + centre, slope"))
     os.utime(helper, (dated, dated))

@@ -6,14 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from sparsebn import parts
+from sparsebn import core
 from sparsebn.backends import is_tensor
-from sparsebn.backends.interface import Array
-from sparsebn.casting import as_numpy, cast_values
-from sparsebn.coalescing import add_runs, sorted_runs
-from sparsebn.dtypes import dtype_name
+from sparsebn.backends.interface import OFFSET, PIVOT, VARIANCE, Array
+from sparsebn.coo import checks
+from sparsebn.coo.casting import as_numpy, cast_values
+from sparsebn.coo.coalescing import add_runs, sorted_runs
+from sparsebn.dtypes import PRECISIONS, dtype_name
 from sparsebn.extras import require
 from sparsebn.grid import VoxelGrid
+from sparsebn.summaries import card, storage_of
 
 MAX_DENSE_BYTES = 4 << 30
 
@@ -42,14 +44,14 @@ class SparseCOO:
         grid: VoxelGrid | None = None,
         channel_names: Iterable[str] | None = None,
     ) -> None:
-        self._values = parts.checked_values(values)
+        self._values = checks.checked_values(values)
         rows, channels = self._values.shape
-        self._indices = parts.checked_indices(indices, rows)
-        self._shape = parts.checked_shape(shape, self._indices, channels)
-        self._kmaps = parts.checked_dict(kmaps, "kmaps")
-        self._indices_dict = parts.checked_dict(indices_dict, "indices_dict")
-        self._grid = parts.checked_grid(grid, len(self._indices))
-        self._names = parts.checked_names(channel_names, channels)
+        self._indices = checks.checked_indices(indices, rows)
+        self._shape = checks.checked_shape(shape, self._indices, channels)
+        self._kmaps = checks.checked_dict(kmaps, "kmaps")
+        self._indices_dict = checks.checked_dict(indices_dict, "indices_dict")
+        self._grid = checks.checked_grid(grid, len(self._indices))
+        self._names = checks.checked_names(channel_names, channels)
 
     @property
     def indices(self) -> Array:
@@ -90,7 +92,7 @@ class SparseCOO:
     def with_values(self, values: Any, *, keep_names: bool = True) -> Self:
         """New values on the same sites, in O(1). Names are kept if the channel count is."""
         other = object.__new__(type(self))
-        other._values = values = parts.checked_values(values)
+        other._values = values = checks.checked_values(values)
         other._shape, other._names = self._shape, self._names if keep_names else None
         if values.shape != self._values.shape:
             if len(values) != self.nnz:
@@ -150,7 +152,7 @@ class SparseCOO:
     ) -> Self:
         """From one row of coordinates for each site, [nnz, sparse_dim]."""
         coords = coords if is_tensor(coords) else np.asarray(coords)
-        values = parts.checked_values(values)
+        values = checks.checked_values(values)
         if coords.ndim != 2 or len(coords) != len(values):
             raise ValueError(
                 f"coords has shape {tuple(coords.shape)}, but must be [{len(values)}, sparse_dim]"
@@ -169,13 +171,13 @@ class SparseCOO:
     @classmethod
     def from_scipy(cls, array: Any) -> Self:
         """From a SciPy sparse array whose last axis is the channels. Sites come out sorted."""
-        from sparsebn.interop import scipy
+        from sparsebn.coo.conversions import scipy
 
         return cls(*scipy.unpack(array))
 
     def to_scipy(self) -> Any:
         """An n-D `scipy.sparse.coo_array` with one stored entry for each site and channel."""
-        from sparsebn.interop import scipy
+        from sparsebn.coo.conversions import scipy
 
         return scipy.pack(*self.on_host("to_scipy"), self._shape)
 
@@ -185,45 +187,47 @@ class SparseCOO:
 
         The arrays are NumPy views, unless they are on a GPU, bfloat16 or need a gradient.
         """
-        from sparsebn.interop import torch
+        from sparsebn.coo.conversions import torch
 
         return cls(*torch.unpack(tensor))
 
     def to_torch(self) -> Any:
         require("torch", "torch")
-        from sparsebn.interop import torch
+        from sparsebn.coo.conversions import torch
 
         return torch.pack(self._indices, self._values, self._shape)
 
     @classmethod
     def from_spconv(cls, tensor: Any) -> Self:
         """As `from_torch`. spconv's rulebooks ride along in `indices_dict`."""
-        from sparsebn.interop import spconv
+        from sparsebn.coo.conversions import spconv
 
         return cls(*spconv.unpack(tensor), indices_dict=tensor.indice_dict)
 
     def to_spconv(self) -> Any:
         require("torch", "torch")
-        from sparsebn.interop import spconv
+        from sparsebn.coo.conversions import spconv
 
         return spconv.pack(self._indices, self._values, self._shape, self._indices_dict)
 
     @classmethod
     def from_paddle(cls, tensor: Any) -> Self:
         """A copy of a Paddle sparse COO tensor with one dense axis, keeping its row order."""
-        from sparsebn.interop import paddle
+        from sparsebn.coo.conversions import paddle
 
         return cls(*paddle.unpack(tensor))
 
     def to_paddle(self) -> Any:
-        from sparsebn.interop import paddle
+        from sparsebn.coo.conversions import paddle
 
         return paddle.pack(*self.on_host("to_paddle"), self._shape)
 
     def _repr_html_(self) -> str:
-        from sparsebn.display import cloud_html
-
-        return cloud_html(self)
+        columns = {}
+        if self.nnz and self._shape[-1] and dtype_name(self.dtype) in PRECISIONS:
+            rows = core.measure(self._values, -1)
+            columns = {"mean": rows[PIVOT] + rows[OFFSET], "deviation": rows[VARIANCE] ** 0.5}
+        return card("SparseCOO", facts_of(self), self._names, columns)
 
     def __repr__(self) -> str:
         extras = {
@@ -246,6 +250,20 @@ def checked_coo(x: Any, advice: str = "") -> SparseCOO:
 def values_in(x: Any) -> Any:
     """A sparse tensor's values, or an array as it is."""
     return x.values if isinstance(x, SparseCOO) else x
+
+
+def facts_of(x: Any) -> dict[str, Any]:
+    """What a notebook summary says about a sparse tensor or an array."""
+    facts: dict[str, Any] = {"shape": tuple(x.shape), "values": storage_of(values_in(x))}
+    if isinstance(x, SparseCOO):
+        facts |= {
+            "rows": f"{x.nnz:,}",
+            "indices": storage_of(x.indices),
+            "voxel size": x.grid and x.grid.voxel_size,
+            "origin": x.grid and x.grid.origin,
+            "kernel maps": ", ".join(map(str, [*x.kmaps, *x.indices_dict])) or "none",
+        }
+    return facts
 
 
 def same_indices(first: Array, second: Array) -> bool:

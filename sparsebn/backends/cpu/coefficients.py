@@ -4,22 +4,24 @@
 does not, and the centre's own rounding error goes into the intercept.
 """
 
-from sparsebn.backends.cpu.access import get, put
-from sparsebn.backends.cpu.compiler import Matrix, Table
-from sparsebn.backends.cpu.formats import LANES
-from sparsebn.backends.cpu.helpers import inlined
 from sparsebn.backends.cpu.slots import channels_to_slots, coefficient
-from sparsebn.backends.cpu.vectors import (
+from sparsebn.backends.cpu.walk import Strip, Walk
+from sparsebn.backends.interface import BIAS, INVSTD, OFFSET, PIVOT, SCALE
+from sparsebn.jit import (
+    LANES,
     Mask,
+    Matrix,
+    Table,
     Vector,
     count_true,
+    get,
+    inlined,
     is_narrow,
     magnitude,
     multiply_add,
+    put,
     rounded_like,
 )
-from sparsebn.backends.cpu.walk import Strip, Walk
-from sparsebn.backends.interface import BIAS, INVSTD, OFFSET, PIVOT, SCALE
 
 CENTRE, SLOPE, INTERCEPT = range(LINE_ROWS := 3)
 

@@ -12,8 +12,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from sparsebn.backends.cpu.helpers import inlined
-from sparsebn.backends.cpu.primitives import INT32, WORD
+from sparsebn.jit.inlining import inlined
+from sparsebn.jit.primitives import INT32, WORD
 
 SHARES = 64
 """The chunks for work that has no walk."""

@@ -6,8 +6,8 @@ import numpy as np
 import scipy.sparse
 
 from sparsebn.backends.interface import Array
+from sparsebn.coo.sorting import distinct, site_keys
 from sparsebn.dtypes import dtype_name
-from sparsebn.sorting import distinct, site_keys
 
 
 def pack(indices: Array, values: Array, shape: tuple[int, ...]) -> Any:

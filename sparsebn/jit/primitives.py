@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import lower_builtin, type_callable
 
-from sparsebn.backends.cpu.formats import I32, LANES
+from sparsebn.jit.formats import I32, LANES
 
 BYTE_POINTER = ir.IntType(8).as_pointer()
 INT32, WORD = ir.IntType(32), ir.IntType(64)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn.coo import SparseCOO
+from sparsebn.coo.tensor import SparseCOO
 from sparsebn.grid import VoxelGrid
 
 

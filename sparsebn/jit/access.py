@@ -10,10 +10,10 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from sparsebn.backends.cpu.formats import BYTES, LANES, STORED, has_masks, narrow, widen
-from sparsebn.backends.cpu.operands import ValuesType
-from sparsebn.backends.cpu.primitives import BYTE_POINTER, INT32, WORD, Site, primitive, suffix
-from sparsebn.backends.cpu.vectors import Vector, held_in
+from sparsebn.jit.formats import BYTES, LANES, STORED, has_masks, narrow, widen
+from sparsebn.jit.operands import ValuesType
+from sparsebn.jit.primitives import BYTE_POINTER, INT32, WORD, Site, primitive, suffix
+from sparsebn.jit.vectors import Vector, held_in
 
 CACHE_LINE = 64
 STREAM_ALIGNMENT = 16  # All that NumPy promises of an array.
@@ -85,6 +85,12 @@ def address(site: Site, values: Any) -> Any:
 @primitive(lambda values: types.intp)
 def itemsize(site: Site, values: Any) -> Any:
     return WORD(BYTES[site.types[0].dtype])
+
+
+def by_itemsize(number: Callable[[int], int]) -> Callable[[Any], int]:
+    """A function for kernels, which gives `number(itemsize(values))` as a constant."""
+    constant = primitive(lambda values: types.literal(number(BYTES[values.dtype])))
+    return constant(lambda site, values: WORD(site.result.literal_value))
 
 
 def _element(site: Site, memory: Any, at: Any) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsebn.backends.interface import Array
 from sparsebn.backends.tensors import as_tensor
-from sparsebn.casting import as_numpy
+from sparsebn.coo.casting import as_numpy
 
 
 def pack(indices: Array, values: Array, shape: tuple[int, ...]) -> Tensor:

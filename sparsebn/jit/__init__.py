@@ -1,0 +1,92 @@
+"""The toolkit that every CPU kernel is written in: vectors, the kernel cache and the thread pool.
+
+This is the only package that imports Numba or llvmlite. The others import from this file alone.
+"""
+
+from sparsebn.jit.access import (
+    CACHE_LINE,
+    LOOKAHEAD,
+    STREAM_ALIGNMENT,
+    address,
+    by_itemsize,
+    gather,
+    get,
+    itemsize,
+    load,
+    prefetch,
+    put,
+    store,
+    stream,
+)
+from sparsebn.jit.compiler import Constant, Integers, Kernel, Matrix, Table
+from sparsebn.jit.formats import LANES
+from sparsebn.jit.inlining import inlined
+from sparsebn.jit.launch import SHARES, for_each_chunk, share_of
+from sparsebn.jit.operands import Parameter, Values, views
+from sparsebn.jit.registers import *  # noqa: F403
+from sparsebn.jit.scratch import free, zeros
+from sparsebn.jit.threads import SOLO, Crew, crew_for, single_threaded, thread_limit
+from sparsebn.jit.vectors import (
+    Mask,
+    Vector,
+    count_true,
+    first_lanes,
+    full_like,
+    is_narrow,
+    lane_sum,
+    magnitude,
+    multiply_add,
+    rounded_like,
+    splat,
+    sqrt,
+    where,
+)
+
+__all__ = [
+    "CACHE_LINE",
+    "LANES",
+    "LOOKAHEAD",
+    "SHARES",
+    "SOLO",
+    "STREAM_ALIGNMENT",
+    "Constant",
+    "Crew",
+    "Integers",
+    "Kernel",
+    "Mask",
+    "Matrix",
+    "Parameter",
+    "Table",
+    "Values",
+    "Vector",
+    "address",
+    "by_itemsize",
+    "count_true",
+    "crew_for",
+    "first_lanes",
+    "for_each_chunk",
+    "free",
+    "full_like",
+    "gather",
+    "get",
+    "inlined",
+    "is_narrow",
+    "itemsize",
+    "lane_sum",
+    "load",
+    "magnitude",
+    "multiply_add",
+    "prefetch",
+    "put",
+    "rounded_like",
+    "share_of",
+    "single_threaded",
+    "splat",
+    "sqrt",
+    "store",
+    "stream",
+    "thread_limit",
+    "views",
+    "where",
+    "zeros",
+]

@@ -1,0 +1,3 @@
+"""What a kernel needs to know about the processor's registers."""
+
+__all__: list[str] = []
