@@ -6,6 +6,7 @@ the one being timed is stopped.
 
 import multiprocessing
 import os
+import re
 import signal
 import statistics
 import time
@@ -60,6 +61,11 @@ class Race:
             for name, rounds in times.items():
                 rounds.append(self._workers[name].ask(None))
         return {name: Score(statistics.median(times[name]), errors[name]) for name in times}
+
+
+def wanted(label: str) -> bool:
+    """Whether `--only` selects the cell with this label."""
+    return re.search(os.environ.get("SPARSEBN_BENCHMARK_ONLY", ""), label) is not None
 
 
 def fastest(scores: dict[str, Score], names: Iterable[str]) -> str:
