@@ -54,8 +54,21 @@ class Kernel(dict[Any, Callable[..., Any]]):
         self._compiled: dict[str, Any] = {}  # By name, which NumPy's and PyTorch's dtypes share.
 
     def __missing__(self, key: Any) -> Callable[..., Any]:
+        compiled, constants = self._variant(key)
+        variant: Callable[..., Any] = compiled.entry_point
+        self[key] = variant = partial(variant, *constants) if constants else variant
+        return variant
+
+    def address(self, key: Any) -> int:
+        """Where `call` finds a variant, for as long as the process lives."""
+        if get_type_hints(self.function)["return"] is not int:
+            raise TypeError(f"{self.function.__name__} must return an int to be called by address")
+        compiled, _ = self._variant(key)
+        return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+    def _variant(self, key: Any) -> tuple[Any, tuple[Any, ...]]:
         hints = get_type_hints(self.function, include_extras=True)
-        del hints["return"]
+        returns_int = hints.pop("return") is int
         entries = key if isinstance(key, tuple) else (key,)
         constants = entries[: sum(get_origin(hint) is Annotated for hint in hints.values())]
         dtypes = [None if kind is None else dtype_name(kind) for kind in entries[len(constants) :]]
@@ -64,11 +77,10 @@ class Kernel(dict[Any, Callable[..., Any]]):
         if name not in self._compiled:
             remaining = iter([*constants, *dtypes])
             signature = tuple(_numba_type(hint, remaining.__next__) for hint in hints.values())
+            signature = types.intp(*signature) if returns_int else signature
             self._compiled.setdefault(name, self._compile(name, signature))
         (compiled,) = self._compiled[name].overloads.values()
-        variant: Callable[..., Any] = compiled.entry_point
-        self[key] = variant = partial(variant, *constants) if constants else variant
-        return variant
+        return compiled, constants
 
     def _compile(self, name: str, signature: tuple[Any, ...]) -> Any:
         # Numba names cache files after the function. A name per variant keeps two processes from

@@ -47,8 +47,9 @@ def for_each_chunk(
         # Flipping these bits of a chunk's number reverses each thread's run.
         spare_bits = builder.ctlz(builder.sub(threads, _ONE), cgutils.false_bit)
         mirror = builder.lshr(builder.sub(chunks, _ONE), builder.sub(WORD(64), spare_bits))
+        failed = cgutils.alloca_once_value(builder, _ZERO)
         data = cgutils.make_anonymous_struct(
-            builder, [builder.select(backwards, mirror, _ZERO), arguments]
+            builder, [builder.select(backwards, mirror, _ZERO), failed, arguments]
         )
         callback = _callback(context, builder.module, task, task_signature, data.type, kinds)
         # The pool slices an array that starts at address 1 and has one byte per chunk, so a
@@ -71,6 +72,8 @@ def for_each_chunk(
                 builder.atomic_rmw("xchg", busy, _ZERO, "release")
             with alone:
                 builder.call(callback, job)
+        with builder.if_then(cgutils.is_not_null(builder, builder.load(failed)), likely=False):
+            context.call_conv.return_user_exc(builder, MemoryError)
         return context.get_dummy_value()
 
     return types.none(crew, types.intp, types.boolean, task, arguments), emit
@@ -86,14 +89,18 @@ def _callback(
     callback.attributes.add("noinline")
     addresses, sizes, _, data = callback.args
     data = builder.load(builder.bitcast(data, data_type.as_pointer()))
-    mirror, arguments = cgutils.unpack_tuple(builder, data, 2)
+    mirror, failed, arguments = cgutils.unpack_tuple(builder, data, 3)
     arguments = cgutils.unpack_tuple(builder, _with_constants(context, builder, arguments, kinds))
 
     first = builder.sub(builder.load(addresses), _ONE)
     run_chunk = _numba_function(context, module, task, signature)
     with cgutils.for_range(builder, builder.load(sizes)) as loop:
         operands = [builder.xor(builder.add(first, loop.index), mirror), *arguments]
-        context.call_conv.call_function(builder, run_chunk, types.none, signature.args, operands)
+        status, _ = context.call_conv.call_function(
+            builder, run_chunk, types.none, signature.args, operands
+        )
+        with builder.if_then(status.is_error, likely=False):
+            builder.atomic_rmw("xchg", failed, _ONE, "monotonic")
     builder.fence("seq_cst")  # Streamed stores are otherwise unordered.
     builder.ret_void()
     return callback
