@@ -1,29 +1,26 @@
 """Sparse tensors and layers in `.npz` files, without pickle. docs/files.md gives the format."""
 
 import json
-import os
-import secrets
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from sparsebn.conv.kernel_map import KernelMap
 from sparsebn.coo import SparseCOO
 from sparsebn.dtypes import dtype_name, numpy_dtype
+from sparsebn.files import PathLike, replacing
 from sparsebn.grid import VoxelGrid
 from sparsebn.layer import BatchNorm
 from sparsebn.messages import warn
 
 FORMAT_VERSION = 1
 
-PathLike = str | os.PathLike[str]
 Section = tuple[dict[str, Any], dict[str, Any]]
 """What goes in the JSON header, and the arrays."""
 
@@ -60,7 +57,7 @@ def save(path: PathLike, x: SparseCOO | BatchNorm, layer: BatchNorm | None = Non
 
     header = {"version": FORMAT_VERSION} | {name: part for name, (part, _) in sections.items()}
     arrays = {key: array for _, part in sections.values() for key, array in part.items()}
-    with replacing(path) as file:
+    with replacing(path, overwrite=True) as file:
         np.savez(file, sparsebn=json.dumps(header, default=np.generic.item), **arrays)
 
 
@@ -78,23 +75,6 @@ def load_layer(path: PathLike) -> BatchNorm:
         if "layer" not in header:
             raise ValueError("it holds no layer")
         return _unpack_layer(header["layer"], arrays)
-
-
-@contextmanager
-def replacing(path: PathLike) -> Iterator[IO[bytes]]:
-    """A new file that takes the place of `path` once it is complete."""
-    target = Path(path).resolve()
-    draft = target.with_name(f".sparsebn-{secrets.token_hex(6)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -91,7 +91,7 @@ def test_each_tile_gets_the_statistics_of_all(survey, capsys):
 def test_saved_statistics_apply_to_new_tiles(survey, capsys):
     assert main(["tiles", "-o", "out", "--save-stats", "stats.npz"]) == 0
     for saved in ("stats.npz", "out/t.npy.npz"):
-        assert main(["tiles/east", "--stats", saved, "-o", "new.npz"]) == 0
+        assert main(["tiles/east", "--stats", saved, "-o", "new.npz", "--overwrite"]) == 0
         assert_same(sb.load("new.npz").values, sb.load("out/east/t.npz").values)
     assert main(["tiles", "--stats", "stats.npz", "--voxel-size", "7"]) == 1
     assert "is for the features" in capsys.readouterr().err

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sparsebn import __version__
-from sparsebn.cli.job import run
-from sparsebn.cli.report import note
 from sparsebn.dtypes import PRECISIONS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    from sparsebn.cli.job import run
+    from sparsebn.cli.report import note
+
     try:
         with warnings.catch_warnings(action="default", category=RuntimeWarning):
             warnings.showwarning = lambda message, *_, **__: note(str(message))

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import sparsebn as sb
 from sparsebn.extras import require
-from sparsebn.storage import replacing
+from sparsebn.files import replacing
 
 Item = TypeVar("Item")
 
@@ -55,5 +55,5 @@ def save_plot(path: Path, title: str, before: sb.SparseCOO, after: sb.SparseCOO)
     sb.plot_cloud(after, "z" if "z" in (after.channel_names or ()) else 0, left)
     left.set_title(f"{title}, normalized", parse_math=False)
     sb.plot_distributions(before, after, right)
-    with replacing(path) as file:
+    with replacing(path, overwrite=True) as file:
         figure.savefig(file, format=path.suffix[1:] or "png")
