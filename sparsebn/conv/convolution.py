@@ -1,69 +1,126 @@
-"""Sparse convolution and its gradient: for each tap, gather, multiply by BLAS, and scatter."""
+"""Sparse convolution and its gradients, for a `SparseCOO`."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from sparsebn.conv.geometry import PerAxis
-from sparsebn.conv.kernel_map import KernelMap, Pairs
+from sparsebn.conv.kernel_map import KernelMap, geometry_for, map_for, routes_of
+from sparsebn.conv.products import Floats, convolve, weight_gradient
 from sparsebn.coo import SparseCOO, checked_coo
 from sparsebn.coo.casting import as_dtype, as_numpy
-from sparsebn.coo.sorting import Keys
 from sparsebn.dtypes import is_real, precision_of
-from sparsebn.jit import LANES, Integers, Kernel, Matrix, get, put
-
-_PIECE_ELEMENTS = 1 << 17  # Gathered rows and their products stay in the cache.
+from sparsebn.jit import thread_limit
 
 
 class ConvGradients(NamedTuple):
+    """What `sparse_conv_grad` returns.
+
+    Attributes
+    ----------
+    x_grad : SparseCOO
+        On the sites of `x`, and in its dtype.
+    weight_grad, bias_grad : ndarray
+        float64 for float64 values, and float32 for all others.
+    """
+
     x_grad: SparseCOO
-    weight_grad: NDArray[Any]
-    bias_grad: NDArray[Any]
+    weight_grad: Floats
+    bias_grad: Floats
 
 
 def sparse_conv(
     x: SparseCOO,
-    weight: Any,
-    bias: Any = None,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
     stride: PerAxis = 1,
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
     submanifold: bool = False,
     key: Hashable | None = None,
 ) -> SparseCOO:
-    """Cross-correlate x, on sites (batch, *grid), with `weight` [*kernel, Cin, Cout].
+    """Convolve a sparse tensor, as a dense network layer would if the empty sites held zeros.
 
-    A submanifold convolution keeps x's rows, their order and its caches. Any other gives the sites
-    that some tap reaches, sorted, with empty caches. The KernelMap is cached in `x.kmaps[key]`.
+    Parameters
+    ----------
+    x : SparseCOO
+        Its first axis is the batch, and the others are the grid. 16-bit values are summed in
+        float32.
+    weight : array of shape [*kernel, Cin, Cout]
+    bias : array of shape [Cout], optional
+    stride, padding, dilation : int or sequence of int
+        One number, or one for each axis of the grid.
+    submanifold : bool
+        Compute the output only on the sites of `x`, with the kernel centred on each.
+    key : hashable, optional
+        The `KernelMap` is kept in `x.kmaps[key]`, or taken from there if it was built before.
+
+    Returns
+    -------
+    SparseCOO
+        In the dtype of `x`. A submanifold convolution keeps the rows of `x`, their order and its
+        caches. Any other gives the sites that some tap reaches, sorted, with empty caches.
+
+    Examples
+    --------
+    >>> x = SparseCOO([[0, 0, 0], [4, 5, 9]], np.array([[1.0], [2.0], [3.0]]))
+    >>> sparse_conv(x, np.ones((3, 1, 1)), submanifold=True).values.ravel()
+    array([3., 3., 3.])
     """
-    values, taps, kernel = _operands(x, weight)
+    values, weight = _operands(x, weight)
+    taps = weight.reshape(-1, *weight.shape[-2:])
     if bias is not None:
         bias = _real(bias, "bias", values.dtype)
         if bias.shape != taps.shape[2:]:
             raise ValueError(f"bias has shape {bias.shape}, but must be {taps.shape[2:]}")
-    kmap = KernelMap.of(x, kernel, stride, padding, dilation, submanifold, key)
-    y = _spread(values, taps, kmap.pairs, kmap.output_indices.shape[1])
-    if bias is not None:
-        y += bias
-    return _output(x, kmap, as_dtype(y, x.dtype))
+    kmap = _map(x, key, weight.shape[:-2], stride, padding, dilation, submanifold)
+    y = np.empty((kmap.output_indices.shape[1], taps.shape[2]), values.dtype)
+    convolve(routes_of(kmap), values, taps, bias, y, thread_limit())
+    if kmap.geometry.submanifold:
+        return x.with_values(as_dtype(y, x.dtype), keep_names=False)
+    shape = (*kmap.geometry.output_shape(kmap.shape), y.shape[1])
+    grid = kmap.geometry.output_grid(x.grid)
+    return SparseCOO(kmap.output_indices.copy(), as_dtype(y, x.dtype), shape, grid=grid)
 
 
 def sparse_conv_grad(
     x: SparseCOO,
-    y_grad: Any,
-    weight: Any,
+    y_grad: SparseCOO | ArrayLike,
+    weight: ArrayLike,
     stride: PerAxis = 1,
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
     submanifold: bool = False,
     key: Hashable | None = None,
 ) -> ConvGradients:
-    """The gradients of `sparse_conv` with the same arguments. The key saves building the map."""
-    values, taps, kernel = _operands(x, weight)
-    kmap = KernelMap.of(x, kernel, stride, padding, dilation, submanifold, key)
-    shape = kmap.output_indices.shape[1], taps.shape[2]
+    """The gradients of `sparse_conv`.
+
+    Parameters
+    ----------
+    x, weight, stride, padding, dilation, submanifold
+        As they were given to `sparse_conv`.
+    y_grad : SparseCOO or array of shape [output rows, Cout]
+        The gradient of the loss with respect to the output, in the output's row order.
+    key : hashable, optional
+        The key that `sparse_conv` was given, which saves building the map again.
+
+    Returns
+    -------
+    ConvGradients
+        The named tuple (x_grad, weight_grad, bias_grad).
+
+    Examples
+    --------
+    >>> x = SparseCOO([[0, 0, 0], [4, 5, 9]], np.array([[1.0], [2.0], [3.0]]))
+    >>> gradients = sparse_conv_grad(x, np.ones((3, 1)), np.ones((3, 1, 1)), submanifold=True)
+    >>> gradients.weight_grad.ravel()
+    array([1., 6., 2.])
+    """
+    values, weight = _operands(x, weight)
+    taps = weight.reshape(-1, *weight.shape[-2:])
+    kmap = _map(x, key, weight.shape[:-2], stride, padding, dilation, submanifold)
     if isinstance(y_grad, SparseCOO):
         if not np.array_equal(y_grad.host_indices("sparse_conv_grad"), kmap.output_indices):
             raise ValueError(
@@ -71,23 +128,22 @@ def sparse_conv_grad(
             )
         y_grad = y_grad.values
     gradient = _real(y_grad, "y_grad", values.dtype)
-    if gradient.shape != shape:
+    if gradient.shape != (shape := (kmap.output_indices.shape[1], taps.shape[2])):
         raise ValueError(f"y_grad has shape {gradient.shape}, but the output has {shape}")
 
-    transposed = np.ascontiguousarray(taps.transpose(0, 2, 1))
-    x_grad = _spread(gradient, transposed, [pair[::-1] for pair in kmap.pairs], x.nnz)
-    weight_grad = np.zeros_like(taps)
-    for tap, inputs, outputs in _pieces(kmap.pairs, taps):
-        weight_grad[tap] += values.take(inputs, axis=0).T @ gradient.take(outputs, axis=0)
+    routes, threads = routes_of(kmap), thread_limit()
+    x_grad, taps_grad = np.empty_like(values), np.empty_like(taps)
+    convolve(routes.reversed(), gradient, taps.transpose(0, 2, 1), None, x_grad, threads)
+    weight_gradient(routes, values, gradient, taps_grad, threads)
     return ConvGradients(
         x.with_values(as_dtype(x_grad, x.dtype)),
-        weight_grad.reshape(*kernel, *taps.shape[1:]),
+        taps_grad.reshape(weight.shape),
         gradient.sum(axis=0, dtype=np.float64).astype(values.dtype),
     )
 
 
-def _operands(x: SparseCOO, weight: Any) -> tuple[NDArray[Any], NDArray[Any], tuple[int, ...]]:
-    """The values and the weight [taps, Cin, Cout] in the statistics dtype, and the kernel size."""
+def _operands(x: SparseCOO, weight: ArrayLike) -> tuple[Floats, Floats]:
+    """The values and the weight, in the dtype of the sums."""
     dtype = precision_of(checked_coo(x).dtype, "x").statistics
     values = np.ascontiguousarray(x.on_host("sparse_conv")[1], dtype)
     weight = _real(weight, "weight", dtype)
@@ -96,44 +152,18 @@ def _operands(x: SparseCOO, weight: Any) -> tuple[NDArray[Any], NDArray[Any], tu
             f"weight has shape {weight.shape}, but for x of shape {x.shape} it must be "
             f"{len(x.shape) - 2} kernel sizes, {x.shape[-1]} input channels, then output channels"
         )
-    return values, weight.reshape(-1, *weight.shape[-2:]), weight.shape[:-2]
+    return values, weight
 
 
-def _real(array: Any, role: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _real(array: Any, role: str, dtype: np.dtype[Any]) -> Floats:
     array = as_numpy(array, role, "sparse_conv")
     if not is_real(array.dtype):
         raise TypeError(f"{role} must hold real numbers, not {array.dtype}")
     return np.asarray(array, dtype, order="C")
 
 
-def _output(x: SparseCOO, kmap: KernelMap, values: NDArray[Any]) -> SparseCOO:
-    if kmap.geometry.submanifold:
-        return x.with_values(values, keep_names=False)
-    shape = (*kmap.geometry.output_shape(kmap.shape), values.shape[1])
-    grid = kmap.geometry.output_grid(x.grid)
-    return SparseCOO(kmap.output_indices.copy(), values, shape, grid=grid)
-
-
-def _spread(source: NDArray[Any], taps: NDArray[Any], pairs: Pairs, rows: int) -> NDArray[Any]:
-    """Sum `source[from] @ taps[tap]` into row `to`, over each tap's pairs (from, to)."""
-    total = np.zeros((rows, taps.shape[2]), source.dtype)
-    scatter = _scatter_add[total.dtype, total.dtype]
-    for tap, sources, targets in _pieces(pairs, taps):
-        scatter(source.take(sources, axis=0) @ taps[tap], targets, total)
-    return total
-
-
-def _pieces(pairs: Pairs, taps: NDArray[Any]) -> Iterator[tuple[int, Keys, Keys]]:
-    length = max(256, _PIECE_ELEMENTS // sum(taps.shape[1:]))
-    for tap, (sources, targets) in enumerate(pairs):
-        for start in range(0, len(sources), length):
-            yield tap, sources[start : start + length], targets[start : start + length]
-
-
-@Kernel
-def _scatter_add(products: Matrix, rows: Integers, total: Matrix) -> None:
-    channels = total.shape[1]
-    for pair in range(len(rows)):
-        for channel in range(0, channels, LANES):
-            row = rows[pair]
-            put(total, row, channel, get(total, row, channel) + get(products, pair, channel))
+def _map(x: SparseCOO, key: Hashable | None, *settings: Any) -> KernelMap:
+    geometry, shape = geometry_for(x, *settings), x.shape[:-1]
+    geometry.check_output(shape)
+    indices = x.host_indices("sparse_conv")
+    return map_for(indices, shape, geometry, x.kmaps, "kmaps", key, thread_limit())

@@ -31,10 +31,10 @@ class Geometry(NamedTuple):
         submanifold: bool,
     ) -> Self:
         """A submanifold kernel is centred on tap `kernel // 2`, whatever the padding."""
-        kernel = _per_axis(kernel, "the kernel size", axes, 1)
-        stride = _per_axis(stride, "stride", axes, 1)
-        padding = _per_axis(padding, "padding", axes, 0)
-        dilation = _per_axis(dilation, "dilation", axes, 1)
+        kernel = per_axis(kernel, "the kernel size", axes, 1)
+        stride = per_axis(stride, "stride", axes, 1)
+        padding = per_axis(padding, "padding", axes, 0)
+        dilation = per_axis(dilation, "dilation", axes, 1)
         if submanifold:
             if max(stride) > 1:
                 raise ValueError(
@@ -52,9 +52,19 @@ class Geometry(NamedTuple):
         """Of the sites: the batch and the grid."""
         if self.submanifold:
             return shape
-        per_axis = zip(shape[1:], self.padding, self.reach, self.stride, strict=True)
-        sizes = [(size + 2 * pad - reach - 1) // step + 1 for size, pad, reach, step in per_axis]
+        axes = zip(shape[1:], self.padding, self.reach, self.stride, strict=True)
+        sizes = [(size + 2 * pad - reach - 1) // step + 1 for size, pad, reach, step in axes]
         return (shape[0], *(max(0, size) for size in sizes))
+
+    def check_output(self, shape: tuple[int, ...]) -> None:
+        """Refuse a kernel that is longer than the padded grid, and so would drop every row."""
+        output = self.output_shape(shape)
+        if all(shape[1:]) and not all(output[1:]):
+            raise ValueError(
+                f"the output's grid would be {output[1:]}, with an empty axis: a kernel of size "
+                f"{self.kernel} and dilation {self.dilation} does not fit a grid of {shape[1:]} "
+                f"with padding {self.padding}"
+            )
 
     def output_grid(self, grid: VoxelGrid | None) -> VoxelGrid | None:
         """Each output voxel is centred on the inputs that it sees."""
@@ -65,8 +75,12 @@ class Geometry(NamedTuple):
         return VoxelGrid(size * stride, grid.origin + shift * size)
 
 
-def _per_axis(value: PerAxis, role: str, axes: int, least: int) -> tuple[int, ...]:
-    sizes = tuple(map(index, np.ravel(value)))
+def per_axis(value: PerAxis, role: str, axes: int, least: int) -> tuple[int, ...]:
+    rule = f"1 or {axes} integers of at least {least}"
+    try:
+        sizes = tuple(map(index, np.ravel(value)))
+    except (TypeError, ValueError):
+        raise TypeError(f"{role} is {value!r}, but must be {rule}") from None
     if len(sizes) not in (1, axes) or not all(least <= size < 2**31 for size in sizes):
-        raise ValueError(f"{role} is {value}, but must be 1 or {axes} integers of at least {least}")
+        raise ValueError(f"{role} is {value}, but must be {rule}")
     return sizes * (axes // len(sizes))

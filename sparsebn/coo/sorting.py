@@ -4,6 +4,7 @@ A hash table finds the distinct keys, and a radix sort orders only those. `np.un
 key, which takes several times as long.
 """
 
+import os
 from math import prod
 from typing import Any
 
@@ -17,6 +18,8 @@ Keys = NDArray[np.int64]
 _FIRST_TABLE_BITS = 17
 _DIGIT_BITS = 11
 _GOLDEN = -0x61C8864680B583EB  # 2**64 over the golden ratio, as an int64.
+_NEAR_PROBES = 4
+_SALT = int.from_bytes(os.urandom(8), signed=True)  # No result depends on it.
 
 
 def site_keys(indices: Any, grid: tuple[int, ...]) -> Keys:
@@ -40,7 +43,7 @@ def number(keys: Keys) -> Keys:
     bits, done, count = min(_FIRST_TABLE_BITS, len(keys).bit_length() + 1), 0, 0
     while done < len(keys):
         table = np.zeros((1 << bits, 2), np.int64)
-        done, count = _number_keys[table.dtype](keys, done, found, count, table, bits)
+        done, count = _number_keys[table.dtype](keys, done, found, count, table, bits, _SALT)
         bits += 2
     return found[:count]
 
@@ -65,16 +68,16 @@ def places_in(order: Keys) -> Keys:
 
 @Kernel
 def _number_keys(
-    keys: Integers, start: int, found: Integers, count: int, table: Matrix, bits: int
+    keys: Integers, start: int, found: Integers, count: int, table: Matrix, bits: int, salt: int
 ) -> tuple[int, int]:
     """Replace keys by their places in `found`, until the table is half full. Says where."""
     for place in range(count):
-        slot = _slot(found[place], table, bits)
+        slot = _slot(found[place], table, bits, salt)
         table[slot, 0], table[slot, 1] = found[place] + 1, place
     for position in range(start, len(keys)):
         prefetch(table, (_home(keys[min(position + LOOKAHEAD, len(keys) - 1)], bits), 0))
         key = keys[position]
-        slot = _slot(key, table, bits)
+        slot = _slot(key, table, bits, salt)
         if table[slot, 0] == 0:
             if 2 * count >= len(table):
                 return position, count
@@ -90,11 +93,19 @@ def _home(key: int, bits: int) -> int:
 
 
 @inlined
-def _slot(key: int, table: Matrix, bits: int) -> int:
-    """The row that holds the key plus one and its place, or the empty row where they would go."""
-    slot = _home(key, bits)
+def _slot(key: int, table: Matrix, bits: int, salt: int) -> int:
+    """The row that holds the key plus one and its place, or the empty row where they would go.
+
+    A grid's keys rarely share a home, but some spacings send all keys to the same few. So after a
+    few neighbouring rows, the search goes on in leaps whose length no input can foresee.
+    """
+    slot, probes = _home(key, bits), 0
     while (table[slot, 0] != 0) & (table[slot, 0] != key + 1):
-        slot = (slot + 1) & (len(table) - 1)
+        leap, probes = 1, probes + 1
+        if probes >= _NEAR_PROBES:
+            mixed = (key ^ salt) * _GOLDEN
+            leap = _home(mixed ^ (mixed >> 32), bits) | 1
+        slot = (slot + leap) & (len(table) - 1)
     return slot
 
 

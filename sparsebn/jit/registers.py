@@ -1,3 +1,147 @@
-"""What a kernel needs to know about the processor's registers."""
+"""Matrix products and transposes, a tile at a time, sized by the processor's registers."""
 
-__all__: list[str] = []
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from sparsebn.jit.formats import BYTES, I32, LANES, STORED
+from sparsebn.jit.operands import ValuesType
+from sparsebn.jit.primitives import BYTE_POINTER, INT32, WORD, Site, primitive
+from sparsebn.jit.searching import count_below, first_at_least
+from sparsebn.jit.turns import for_each_item
+
+__all__ = [
+    "TILE_ROWS",
+    "add_products",
+    "count_below",
+    "first_at_least",
+    "for_each_item",
+    "row_values",
+    "transpose_square",
+]
+
+TILE_ROWS = 6
+
+
+@primitive(lambda matrix, row: ValuesType(str(matrix.dtype)))
+def row_values(site: Site, matrix: Any, row: Any) -> Any:
+    """A matrix from one of its rows on, as `Values`."""
+    builder, kind = site.builder, site.types[0]
+    array = site.context.make_array(kind)(site.context, builder, matrix)
+    start = cgutils.get_item_pointer(site.context, builder, kind, array, [row, WORD(0)])
+    return builder.bitcast(start, BYTE_POINTER)
+
+
+@primitive(lambda left, rows, steps, right, sums, targets, sizes: types.none)
+def add_products(
+    site: Site, left: Any, rows: Any, steps: Any, right: Any, sums: Any, targets: Any, sizes: Any
+) -> None:
+    """TILE_ROWS rows of a matrix product, read from scattered rows and added to scattered rows.
+
+    With `sizes` as (first, count, depth, width), for each such i from `first` on that is below
+    `count`, and each j below `width`:
+
+        sums[targets[i] * width + j] += sum(
+            left[rows[i] + steps[k]] * right[k * width + j] for k in range(depth)
+        )
+
+    The terms are added in that order whatever the tile. `width` is a multiple of LANES, and
+    `steps` is either a vector or the first of consecutive integers. Targets may repeat.
+    """
+    builder, dtype = site.builder, site.types[0].dtype
+    first, count, depth, width = cgutils.unpack_tuple(builder, sizes)
+    number = STORED[dtype].element
+    register_bytes, registers = _register_file(site.context)
+    lanes = register_bytes // BYTES[dtype]
+    register = ir.VectorType(number, lanes)
+    fused = f"llvm.fmuladd.v{lanes}{number.intrinsic_name}"
+    left, right, sums = (builder.bitcast(each, number.as_pointer()) for each in (left, right, sums))
+
+    def entry(operand: int, vector: Any, at: Any) -> Any:
+        kind = site.types[operand]
+        if isinstance(kind, types.Integer):
+            return builder.add(vector, at)
+        data = site.context.make_array(kind)(site.context, builder, vector).data
+        return builder.load(builder.gep(data, [at]))
+
+    def registers_at(matrix: Any, row: Any, column: Any, across: int) -> list[Any]:
+        start = builder.gep(matrix, [builder.add(builder.mul(row, width), column)])
+        start = builder.bitcast(start, register.as_pointer())
+        return [builder.gep(start, [WORD(place)]) for place in range(across)]
+
+    members = [builder.add(first, WORD(row)) for row in range(TILE_ROWS)]
+    last = builder.sub(count, WORD(1))  # A tile that is not full repeats this row, unstored.
+    present = [site.call("llvm.smin.i64", WORD, member, last) for member in members]
+    starts = [builder.gep(left, [entry(1, rows, member)]) for member in present]
+
+    def add_tile(column: Any, across: int) -> None:
+        zero = ir.Constant(register, None)
+        tile = [[cgutils.alloca_once_value(builder, zero) for _ in range(across)] for _ in starts]
+        with cgutils.for_range(builder, depth) as loop:
+            step, places = (
+                entry(2, steps, loop.index),
+                registers_at(right, loop.index, column, across),
+            )
+            factors = [builder.load(place, align=1) for place in places]
+            for start, totals in zip(starts, tile, strict=True):
+                spread = _broadcast(builder, builder.load(builder.gep(start, [step])), register)
+                for factor, total in zip(factors, totals, strict=True):
+                    term = site.call(fused, register, spread, factor, builder.load(total))
+                    builder.store(term, total)
+        for member, totals in zip(members, tile, strict=True):
+            with builder.if_then(builder.icmp_signed("<", member, count), likely=True):
+                places = registers_at(sums, entry(5, targets, member), column, across)
+                for place, total in zip(places, totals, strict=True):
+                    updated = builder.fadd(builder.load(place, align=1), builder.load(total))
+                    builder.store(updated, place, align=1)
+
+    # A column of the tile takes a register for each row and one for the right factor.
+    widest = (registers - 1) // (TILE_ROWS + 1)
+    narrowest = min(widest, LANES // lanes)
+    with cgutils.for_range_slice(builder, WORD(0), width, WORD(widest * lanes)) as (column, _):
+        columns = site.call("llvm.smin.i64", WORD, builder.sub(width, column), WORD(widest * lanes))
+        for across in range(narrowest, widest + 1, narrowest):
+            with builder.if_then(builder.icmp_signed("==", columns, WORD(across * lanes))):
+                add_tile(column, across)
+
+
+@primitive(lambda source, at, pitch, target, to, target_pitch: types.none)
+def transpose_square(
+    site: Site, source: Any, at: Any, pitch: Any, target: Any, to: Any, target_pitch: Any
+) -> None:
+    """Copy LANES rows of LANES elements, so that the rows become columns."""
+    builder, kind = site.builder, STORED[site.types[0].dtype]
+
+    def rows_of(values: Any, first: Any, pitch: Any) -> list[Any]:
+        start = builder.gep(builder.bitcast(values, kind.element.as_pointer()), [first])
+        starts = (builder.gep(start, [builder.mul(pitch, WORD(row))]) for row in range(LANES))
+        return [builder.bitcast(start, kind.as_pointer()) for start in starts]
+
+    rows = [builder.load(place, align=1) for place in rows_of(source, at, pitch)]
+    # Each round swaps one bit of the row's number with the same bit of the lane's.
+    for bit in (1 << power for power in range(LANES.bit_length() - 1)):
+        low = I32([lane - bit + LANES if lane & bit else lane for lane in range(LANES)])
+        high = I32([lane + LANES if lane & bit else lane + bit for lane in range(LANES)])
+        rows = [
+            builder.shuffle_vector(rows[row & ~bit], rows[row | bit], high if row & bit else low)
+            for row in range(LANES)
+        ]
+    for row, place in zip(rows, rows_of(target, to, target_pitch), strict=True):
+        builder.store(row, place, align=1)
+
+
+def _register_file(context: Any) -> tuple[int, int]:
+    """The bytes in a vector register, and how many registers there are."""
+    triple, _, features = context.codegen().magic_tuple()
+    if triple.startswith(("aarch64", "arm64")):
+        return 16, 32
+    if "+avx512f" in features.split(","):
+        return 64, 32
+    return 32 if "+avx" in features.split(",") else 16, 16
+
+
+def _broadcast(builder: Any, number: Any, register: Any) -> Any:
+    blank = ir.Constant(register, ir.Undefined)
+    zeros = ir.Constant(ir.VectorType(INT32, register.count), None)
+    return builder.shuffle_vector(builder.insert_element(blank, number, INT32(0)), blank, zeros)

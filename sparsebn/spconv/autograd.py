@@ -1,0 +1,84 @@
+"""The convolution's arithmetic as PyTorch functions.
+
+A convolution is linear in its features and in its weight, so each of the two functions here has
+the two as its derivatives, and derivatives of any order follow.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsebn.conv import products
+from sparsebn.conv.pairing import Routes
+
+
+def convolve(routes: Routes, features: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
+    """`taps` is [taps, Cin, Cout], in the dtype of the sums, and so is the result."""
+    if torch.is_grad_enabled():
+        return _recorded_convolve(routes, features, taps, bias)
+    return _convolved(routes, features, taps, bias)
+
+
+def _convolved(routes: Routes, features: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
+    if taps.stride(1) != 1 and taps.stride(2) != 1:
+        taps = taps.contiguous()
+    out = taps.new_empty(len(routes.target_rows), taps.shape[2])
+    operands = _packed(features, taps), taps.numpy(force=True)
+    offset = None if bias is None else _packed(bias, taps)
+    products.convolve(routes, *operands, offset, out.numpy(), torch.get_num_threads())
+    return out
+
+
+def _packed(tensor: Tensor, like: Tensor) -> products.Floats:
+    return tensor.to(like.dtype).contiguous().numpy(force=True)
+
+
+class _Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, routes: Routes, features: Tensor, taps: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        ctx.routes = routes
+        ctx.save_for_backward(features, taps)
+        return _convolved(routes, features, taps, bias)
+
+    @staticmethod
+    def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
+        (features, taps), (_, for_features, for_taps, for_bias) = (
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+        )
+        y_grad = y_grad.contiguous()
+        return (
+            None,
+            convolve(ctx.routes.reversed(), y_grad, taps.mT, None) if for_features else None,
+            _recorded_correlate(ctx.routes, features, y_grad, taps.detach()) if for_taps else None,
+            y_grad.sum(0) if for_bias else None,
+        )
+
+
+class _Correlate(torch.autograd.Function):
+    """The weight's gradient, in the memory layout of the weight, so that autograd need not copy."""
+
+    @staticmethod
+    def forward(ctx: Any, routes: Routes, source: Tensor, target: Tensor, like: Tensor) -> Tensor:
+        ctx.routes = routes
+        ctx.save_for_backward(source, target)
+        out = torch.empty_like(like)
+        if out.stride(1) != 1 and out.stride(2) != 1:
+            out = like.new_empty(like.shape)
+        operands = _packed(source, like), _packed(target, like), out.numpy()
+        products.weight_gradient(routes, *operands, torch.get_num_threads())
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        source, target = ctx.saved_tensors
+        source_grad = convolve(ctx.routes.reversed(), target, grad.mT, None)
+        return None, source_grad, convolve(ctx.routes, source, grad, None), None
+
+
+_recorded_convolve: Callable[..., Tensor] = _Convolve.apply
+_recorded_correlate: Callable[..., Tensor] = _Correlate.apply
