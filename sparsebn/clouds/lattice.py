@@ -1,12 +1,13 @@
 """Fits a voxel grid to points, and gives each point a key: its voxel's row-major number."""
 
-from math import floor, inf, log10, prod
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from sparsebn.backends import NUMPY
+from sparsebn.clouds.sizing import default_voxel_size
 from sparsebn.coo.sorting import Keys
 from sparsebn.grid import VoxelGrid
 from sparsebn.jit import (
@@ -21,17 +22,20 @@ from sparsebn.jit import (
     share_of,
 )
 
-_VOXELS_ACROSS = 1000
+# Rows of a lattice, which has a column for each axis. `_cell` says how they are used.
+_PHASE, _DENSITY, _ROUNDING, _FIRST = range(4)
 
-# Rows of a lattice. Along an axis, a point's cell is floor((x - PHASE) / SIZE) - FIRST.
-_PHASE, _SIZE, _FIRST = range(3)
+# In binary, 0.3 lies just below three times 0.1. So a point that falls short of a boundary by no
+# more than its coordinate's rounding is on that boundary. These limit that slack, in voxels.
+_LEAST_SLACK, _MOST_SLACK = 1e-10, 1 / 32
+_ROUNDING_OF_FLOAT32, _ROUNDING_OF_FLOAT64 = 2.0**-23, 2.0**-50
 
 
 def keys_of(
     points: NDArray[Any], voxel_size: ArrayLike | None, origin: ArrayLike | None
 ) -> tuple[Keys, VoxelGrid, tuple[int, ...]]:
     """The keys, the grid and its shape, for contiguous float32 or float64 points."""
-    crew, extremes = NUMPY.crew(points.size), np.zeros((SHARES, 7))
+    crew, extremes = NUMPY.crew(points.size), np.zeros((SHARES, 8))
     if len(points):
         _find_extremes[points.dtype](crew, points, extremes)
     if unplaced := int(extremes[:, 6].sum()):
@@ -41,8 +45,9 @@ def keys_of(
         )
     bounds = np.array([extremes[:, :3].min(axis=0), extremes[:, 3:6].max(axis=0)])
     if voxel_size is None:
-        voxel_size = default_voxel_size(float(np.ptp(bounds, axis=0).max()))
-    grid, lattice, shape = _fit_grid(bounds, voxel_size, origin, occupied=len(points) > 0)
+        voxel_size = default_voxel_size(points)
+    was_float32 = not extremes[:, 7].any()
+    grid, lattice, shape = _fit_grid(bounds, voxel_size, origin, len(points) > 0, was_float32)
     keys = np.empty(len(points), np.int64)
     _number_cells[points.dtype](crew, points, lattice, shape[1], shape[2], keys)
     return keys, grid, shape
@@ -55,18 +60,12 @@ def indices_of(keys: Keys, shape: tuple[int, ...]) -> NDArray[Any]:
     return indices
 
 
-def default_voxel_size(extent: float) -> float:
-    """The largest of 1, 2 and 5 times a power of ten that gives 1000 voxels across `extent`."""
-    wanted = extent / _VOXELS_ACROSS
-    if not 0 < wanted < inf:
-        return 1.0
-    exponent = floor(log10(wanted))
-    sizes = [float(f"{digit}e{exponent}") for digit in (0.5, 1, 2, 5)]
-    return max(size for size in sizes if size <= wanted)
-
-
 def _fit_grid(
-    bounds: NDArray[Any], voxel_size: ArrayLike, origin: ArrayLike | None, occupied: bool
+    bounds: NDArray[Any],
+    voxel_size: ArrayLike,
+    origin: ArrayLike | None,
+    occupied: bool,
+    was_float32: bool,
 ) -> tuple[VoxelGrid, NDArray[Any], tuple[int, ...]]:
     asked = VoxelGrid(voxel_size, (0, 0, 0) if origin is None else origin)
     if len(asked.origin) != 3:
@@ -78,7 +77,10 @@ def _fit_grid(
         first = np.round(corner / size)
         phase = corner - first * size
         phase[abs(phase) <= 4 * np.spacing(abs(corner))] = 0
-        lowest, highest = np.floor((bounds - phase) / size)
+        # Multiples of a size such as 0.5 are not rounded in float32.
+        rounded = was_float32 & ((size.astype(np.float32) != size) | (phase != 0))
+        rounding = np.where(rounded, _ROUNDING_OF_FLOAT32, _ROUNDING_OF_FLOAT64) / size
+        lowest, highest = _cell(bounds, phase, 1 / size, rounding)
     if origin is None:
         first, corner = lowest, lowest * size
     if not (abs(np.array([first, lowest, highest])) < 2**52).all():
@@ -91,28 +93,38 @@ def _fit_grid(
             f"voxel_size {voxel_size!r} gives a grid of {shape} voxels, too many to index: "
             "choose a larger size, or drop stray points"
         )
-    return VoxelGrid(size, corner), np.array([phase, size, first]), shape
+    return VoxelGrid(size, corner), np.array([phase, 1 / size, rounding, first]), shape
+
+
+def _cell(x: Any, phase: Any, density: Any, rounding: Any) -> Any:
+    """Counted from the phase. NumPy and the kernel run this same code, so they agree exactly."""
+    slack = np.minimum(np.abs(x) * rounding + _LEAST_SLACK, _MOST_SLACK)
+    return np.floor((x - phase) * density + slack)
+
+
+_cell_in_kernel = inlined(_cell)
 
 
 @Kernel
 def _find_extremes(crew: Crew, points: Matrix, extremes: Table) -> None:
-    """For each share: the lowest coordinates, the highest, and how many points are not finite."""
+    """For each share: the lowest, the highest, how many are not finite, how many not float32."""
     for_each_chunk(crew, SHARES, False, _extremes_of_share, (points, extremes))
 
 
 @inlined
 def _extremes_of_share(share: int, points: Matrix, extremes: Table) -> None:
     first, stop = share_of(len(points), share)
-    unplaced = 0
+    unplaced = wide = 0
     low = high = (points[first, 0], points[first, 1], points[first, 2])
     for point in range(first, stop):
         x, y, z = points[point, 0], points[point, 1], points[point, 2]
         unplaced += (x - x) + (y - y) + (z - z) != 0
+        wide += (np.float32(x) != x) | (np.float32(y) != y) | (np.float32(z) != z)
         low = (_lower(x, low[0]), _lower(y, low[1]), _lower(z, low[2]))
         high = (_higher(x, high[0]), _higher(y, high[1]), _higher(z, high[2]))
     for axis in range(3):
         extremes[share, axis], extremes[share, 3 + axis] = low[axis], high[axis]
-    extremes[share, 6] = unplaced
+    extremes[share, 6], extremes[share, 7] = unplaced, wide
 
 
 @inlined
@@ -138,12 +150,22 @@ def _number_share(
     share: int, points: Matrix, lattice: Table, ny: int, nz: int, keys: Integers
 ) -> None:
     first, stop = share_of(len(points), share)
-    for point in range(first, stop):
-        key = 0
-        for axis, cells in enumerate((1, ny, nz)):
-            position = (points[point, axis] - lattice[_PHASE, axis]) / lattice[_SIZE, axis]
-            key = key * cells + int(np.floor(position) - lattice[_FIRST, axis])
-        keys[point] = key
+    along_x, along_y, along_z = _axis(lattice, 0), _axis(lattice, 1), _axis(lattice, 2)
+    for point in range(np.uint64(first), np.uint64(stop)):
+        column = _index(points[point, 0], along_x) * ny + _index(points[point, 1], along_y)
+        keys[point] = column * nz + _index(points[point, 2], along_z)
+
+
+@inlined
+def _axis(lattice: Table, axis: int) -> tuple[float, ...]:
+    """In registers, where a store to the keys cannot be thought to change it."""
+    return lattice[0, axis], lattice[1, axis], lattice[2, axis], lattice[3, axis]
+
+
+@inlined
+def _index(x: float, axis: tuple[float, ...]) -> int:
+    cell = _cell_in_kernel(np.float64(x), axis[_PHASE], axis[_DENSITY], axis[_ROUNDING])
+    return int(cell - axis[_FIRST])
 
 
 @Kernel

@@ -1,11 +1,12 @@
-"""Joins clouds into one batch."""
+"""Joins clouds into one batch, and takes a batch apart."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn.coo.tensor import SparseCOO
+from sparsebn.coo.tensor import SparseCOO, checked_coo
 from sparsebn.grid import VoxelGrid
 
 
@@ -13,10 +14,26 @@ def stack(clouds: Iterable[SparseCOO]) -> SparseCOO:
     """One batch from sparse tensors whose first axis is the batch, with their rows in order.
 
     Clouds on a voxel grid are moved onto one origin, so each voxel keeps its place in the world.
+
+    Parameters
+    ----------
+    clouds : iterable of SparseCOO
+        They must agree in rank, channels and voxel size.
+
+    Returns
+    -------
+    SparseCOO
+        Its first index says which cloud a row came from.
+
+    Examples
+    --------
+    >>> x = SparseCOO([[0, 0], [1, 3]], [[1.0], [2.0]])
+    >>> stack([x, x]).indices.tolist()
+    [[0, 0, 1, 1], [1, 3, 1, 3]]
     """
-    clouds = list(clouds)
+    clouds = list(clouds) if isinstance(clouds, Iterable) else []
     if not clouds or not all(isinstance(cloud, SparseCOO) for cloud in clouds):
-        raise ValueError("stack needs one SparseCOO or more")
+        raise ValueError("clouds must be a list of one SparseCOO or more")
     _check_alike(clouds)
     grid, shifts = _common_grid(clouds)
     shifts[1:, 0] = np.cumsum([cloud.shape[0] for cloud in clouds[:-1]])
@@ -37,6 +54,43 @@ def stack(clouds: Iterable[SparseCOO]) -> SparseCOO:
         grid=grid,
         channel_names=clouds[0].channel_names,
     )
+
+
+def unstack(x: SparseCOO) -> list[SparseCOO]:
+    """The clouds of a batch, each as a batch of one with its rows in order. It undoes `stack`.
+
+    They keep the batch's shape and grid, so each voxel keeps its place in the world.
+
+    Parameters
+    ----------
+    x : SparseCOO
+        Its first axis is the batch. Its rows may come in any order.
+
+    Returns
+    -------
+    list of SparseCOO
+        One for each index of the first axis. A cloud without rows is there too, empty.
+
+    Examples
+    --------
+    >>> batch = SparseCOO([[0, 2, 0], [1, 3, 4]], [[1.0], [2.0], [3.0]])
+    >>> [cloud.values.tolist() for cloud in unstack(batch)]
+    [[[1.0], [3.0]], [], [[2.0]]]
+    """
+    indices = checked_coo(x).host_indices("unstack")
+    if x.grid is not None and len(x.grid.origin) == len(indices):
+        raise ValueError("x has no batch axis before its grid's axes")
+    order = np.argsort(indices[0], kind="stable")
+    bounds = np.searchsorted(indices[0].take(order), np.arange(x.shape[0] + 1))
+    clouds, shape = [], (1, *x.shape[1:])
+    for start, stop in pairwise(bounds):
+        rows = order[start:stop]
+        sites = x.indices[:, rows]
+        sites[0] = 0
+        clouds.append(
+            SparseCOO(sites, x.values[rows], shape, grid=x.grid, channel_names=x.channel_names)
+        )
+    return clouds
 
 
 def _check_alike(clouds: list[SparseCOO]) -> None:

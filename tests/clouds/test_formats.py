@@ -44,7 +44,7 @@ def read(tmp_path, name, content):
 def test_text_as_people_save_it(tmp_path, style):
     cloud = read(tmp_path, "POINTS.CSV", TEXTS[style])
     assert (cloud.xyz.tolist(), cloud.dropped) == (XYZ, 0)
-    assert cloud.features(cloud.measurements())[:, 3:].tolist() == [[7], [8]]
+    assert cloud.features(list(cloud.fields)[-1:]).tolist() == [[7], [8]]
 
 
 @pytest.mark.parametrize(

@@ -102,12 +102,3 @@ def test_an_unclear_bin_asks_for_its_columns(tmp_path, columns, span):
     with pytest.raises(ValueError, match="columns=N"):
         sb.read_points(path)
     assert_same(sb.read_points(path, columns=columns).xyz, rows[:, :3])
-
-
-def test_missing_values_are_counted_or_announced():
-    cloud = sb.PointCloud({"x": [0, np.nan, 2], "y": [0] * 3, "z": [0] * 3, "t": [1, 2, np.nan]})
-    assert (len(cloud), cloud.dropped) == (2, 1)
-    with pytest.warns(RuntimeWarning, match="'t' is left out of the features: 1 values"):
-        assert cloud.voxelize().channel_names == ("x", "y", "z")
-    with pytest.raises(ValueError, match=r"NaN or infinity in channel 0 \('t'\)"):
-        cloud.voxelize(features="t")

@@ -78,8 +78,8 @@ def test_a_long_axis_gets_int64_indices():
         ({"origin": (0.5, 0, 0)}, "below the origin"),
         ({"features": [1, 2]}, r"must be \[2, C\]"),
         (
-            {"features": [[1], [np.nan]], "names": ["depth"]},
-            r"NaN or infinity in channel 0 \('depth",
+            {"features": [[1], [np.inf]], "names": ["depth"]},
+            r"infinite or overflow in channel 0 \('depth",
         ),
     ],
 )
@@ -101,3 +101,118 @@ def test_stack_refuses_clouds_that_do_not_match(other, message):
     clouds = [sb.voxelize(POINTS, POINTS, **{"voxel_size": 1} | change) for change in ({}, other)]
     with pytest.raises(ValueError, match=message):
         sb.stack(clouds)
+
+
+def plane(x, y):
+    return np.stack([axis.ravel() for axis in np.meshgrid(x, y, x[:1] * 0, indexing="ij")], axis=1)
+
+
+@pytest.mark.parametrize(
+    ("steps", "size"),
+    [
+        (lambda n: np.arange(n) * 0.1, 0.1),
+        (lambda n: np.arange(n) / 10, 0.1),
+        (lambda n: np.linspace(-60, -60 + (n - 1) / 10, n), 0.1),
+        (lambda n: np.arange(n) * 10 * 0.01 + 5_849_000, 0.1),
+        (lambda n: (np.arange(n) * 3 + 63_600_000) * 0.01, 0.03),
+        (lambda n: np.float32(np.arange(n) / 10 - 60), 0.1),
+        (lambda n: np.arange(n, dtype="f4") * np.float32(0.05), 0.05),
+        (lambda n: np.float32(np.arange(n) / 10).astype(float), 0.1),
+    ],
+)
+def test_a_point_on_a_boundary_starts_its_voxel(steps, size):
+    xyz = plane(steps(1200), steps(50))
+    x, rows = sb.voxelize(xyz, xyz, size, return_inverse=True)
+    assert x.shape == (1, 1200, 50, 1, 3)
+    assert_same(rows, np.arange(60_000))
+    assert sb.voxelize(xyz, xyz, size, origin=np.subtract(x.grid.origin, 7 * size)).nnz == 60_000
+
+
+@pytest.mark.parametrize(
+    ("below", "size", "cell"),
+    [
+        (0.3 - 1e-9, 0.1, 2),
+        (5_849_000.099, 0.1, 58_490_000),
+        (np.float32(0.299999), 0.1, 2),
+        (np.float32(4_999_999.5), 20, 249_999),
+    ],
+)
+def test_a_point_short_of_a_boundary_stays_below(below, size, cell):
+    xyz = np.full((1, 3), below)
+    assert sb.voxelize(xyz, xyz, size).grid.origin[0] == cell * size
+
+
+@pytest.mark.parametrize("count", [20, 3000, 50_000])
+@pytest.mark.parametrize("strays", [[[0, 0, 0]], [[5e5, 4e6, 9e3], [500_700, 4e6, 0]]])
+def test_strays_do_not_move_the_default_size(count, strays):
+    xyz = np.random.default_rng(0).uniform(0, 1, (count, 3)) * (300, 300, 20) + (5e5, 4e6, 0)
+    for points in (xyz, np.vstack([strays, xyz]), np.vstack([xyz, strays])):
+        assert sb.read_points(points).default_voxel_size() == (0.2, 0.2, 0.2)
+        assert sb.voxelize(points, points).grid.voxel_size == (0.2, 0.2, 0.2)
+
+
+def test_a_stray_in_a_real_tile(clouds):
+    xyz = np.vstack([sb.read_points(clouds / "autzen_trim.laz").xyz, [0, 0, 0]])
+    x = sb.voxelize(xyz, xyz)
+    assert x.grid.voxel_size == (1, 1, 1)
+    assert x.nnz == len(np.unique(np.round(xyz * 100).astype(int) // 100, axis=0))
+
+
+DEGREES = np.random.default_rng(0).uniform((10, 60, 100), (10.01, 60.01, 160), (500, 3))
+
+
+@pytest.mark.parametrize("crs", ["EPSG:4326", "EPSG:4979", 'COMPD_CS["a",GEOGCS["b"],VERT_CS[]]'])
+def test_declared_degrees_get_a_size_for_each_axis(crs):
+    x = sb.PointCloud(dict(zip("xyz", DEGREES.T, strict=True)), crs=crs).voxelize()
+    assert (x.grid.voxel_size, x.nnz) == ((1e-5, 5e-6, 1), 500)
+
+
+@pytest.mark.parametrize("xyz", [DEGREES, np.vstack([POINTS, POINTS + 1e6])])
+def test_a_cloud_that_would_collapse_asks_for_a_size(xyz):
+    with pytest.raises(ValueError, match=r"degrees.*give voxel_size"):
+        sb.read_points(xyz).voxelize()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_missing_values_are_skipped_and_stay_missing(dtype):
+    xyz = [[0, 0, 0]] * 3 + [[1, 0, 0]]
+    features = np.array([[1, 1], [np.nan, 2], [4, 6], [np.nan, 5]], dtype)
+    for given in (features, np.ma.array(np.nan_to_num(features), mask=np.isnan(features))):
+        x = sb.voxelize(xyz, given, 1)
+        np.testing.assert_array_equal(
+            x.values, np.array([[2.5, 3], [np.nan, 5]], dtype), strict=True
+        )
+
+
+@pytest.mark.parametrize("kinds", [[1, 9, 4], [-1, 2**40, 2**40 + 1], [2.0, 6.0, np.nan]])
+def test_labels_take_the_majority(kinds):
+    labels = np.random.default_rng(0).choice(kinds, len(POINTS))
+    cloud = sb.read_points(POINTS).with_fields(treeID=labels, stand=labels, height=labels)
+    x, rows = cloud.voxelize(1.5, ["treeID", "stand", "height"], return_inverse=True)
+    for row, (tree, stand, height) in enumerate(x.values):
+        votes = labels[(rows == row) & ~np.isnan(labels)]
+        values, counts = np.unique(votes, return_counts=True)
+        winner, mean = (values[counts.argmax()], votes.mean()) if len(votes) else (np.nan, np.nan)
+        np.testing.assert_array_equal([tree, stand], winner)
+        np.testing.assert_allclose(height, mean, rtol=1e-6)
+
+
+def test_a_matrix_has_labels_only_where_its_names_say_so():
+    x = sb.voxelize(np.zeros((3, 3)), [[1, 1], [9, 9], [9, 8]], 1, names=["label", "a"])
+    assert x.values.tolist() == [[9, 6]]
+
+
+def test_unstack_undoes_stack():
+    parts = [
+        sb.voxelize(p, p, 0.5, names=["a", "b", "c"]) for p in (POINTS, POINTS[:0], POINTS + 9)
+    ]
+    batch = sb.stack([*parts, parts[1]])
+    back = sb.unstack(batch)
+    for part, cloud in zip([*parts, parts[1]], back, strict=True):
+        assert (cloud.shape[0], cloud.channel_names) == (1, part.channel_names)
+        assert_same(cloud.values, part.values)
+        assert_same(cloud.grid.centres(cloud.indices), part.grid.centres(part.indices))
+    assert sb.stack(back).shape == batch.shape
+    assert_same(sb.stack(back).indices, batch.indices)
+    with pytest.raises(ValueError, match="no batch axis"):
+        sb.unstack(sb.SparseCOO(batch.indices[1:], batch.values, grid=batch.grid))

@@ -1,0 +1,91 @@
+"""Tells measurements from labels, identifiers and time, by a field's name and its values."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from sparsebn.dtypes import is_real
+
+Column = NDArray[Any]
+
+AXES = ("x", "y", "z")
+COLOURS = ("red", "green", "blue")
+
+# Each is searched for in a name's words, in lower case with a space between them.
+_TIME = re.compile(
+    r"\b((gps|utc|unix|date)?time(stamp)?s?|stamp|date|epoch|utc|(nano|n|u|m)?sec(ond)?s?|sow)\b"
+    r"|^(t|ts|gps ?(t|week))$"
+)
+_LABEL = re.compile(r"\b(class|label|semantic|instance|segment|categor|pred(ict|\b)|(gt|cls|id)\b)")
+_CODE = re.compile(r"\b(flags?|index|idx|is|has|mask|type|code|bin|group|cluster|num(ber)?|no)\b")
+_MEASUREMENT = re.compile(
+    r"\b(intensity|reflect(ance|ivity)|remission|amplitude|signal|ambient|deviation|width"
+    r"|red|green|blue|colou?rs?|gr[ae]y|nir|ir|infrared|normals?|curvature|density|temperature"
+    r"|range|distance|depth|height|hag|elevation|altitude|angle|azimuth|velocity|speed|rcs)\b"
+    r"|^(n ?[xyz]|[xyzrgbi])$"
+)
+_FIRST_LOOK = 256
+
+
+def as_column(values: ArrayLike) -> Column:
+    """An array in which masked values are missing: NaN among numbers, and None otherwise."""
+    if not np.ma.is_masked(values):
+        return np.asarray(values)
+    masked = np.ma.asarray(values)
+    if masked.dtype.kind not in "biuf":
+        return np.where(masked.mask, np.array(None), masked.data)
+    return np.asarray(masked.astype(np.result_type(masked.dtype, np.float32)).filled(np.nan))
+
+
+def reason_left_out(name: str, column: Column) -> str | None:
+    """Why a field is no default feature, or None if it is one."""
+    if name in AXES:
+        return None
+    if column.dtype.kind in "mM" or _TIME.search(_words(name)):
+        return "time"
+    if not holds_numbers(column):
+        return "text"
+    if names_a_label(name) or column.dtype == bool:
+        return "a label or identifier"
+    if column.dtype.kind == "f" and not np.isfinite(column).all():
+        if np.isnan(column).all():
+            return "no values"
+        if np.isinf(column).any():
+            return "infinite values"
+    return "whole numbers, not named as a measurement" if is_label(name, column) else None
+
+
+def is_label(name: str, column: Column) -> bool:
+    """Whether a mean would be meaningless: that of class 2 and class 6 is not class 4."""
+    return not (names_a_measurement(name) or _TIME.search(_words(name))) and is_whole(column)
+
+
+def names_a_label(name: str) -> bool:
+    return _LABEL.search(_words(name)) is not None
+
+
+def names_a_measurement(name: str) -> bool:
+    words = _words(name)
+    return bool(_MEASUREMENT.search(words)) and not (_LABEL.search(words) or _CODE.search(words))
+
+
+def holds_numbers(column: Column) -> bool:
+    return column.dtype.kind == "b" or is_real(column.dtype)
+
+
+def is_whole(column: Column) -> bool:
+    """Whether it holds whole numbers, in whatever dtype. Missing values do not count."""
+    if column.dtype.kind != "f":
+        return column.dtype.kind in "biu"
+    with np.errstate(invalid="ignore"):
+        return not any((np.floor(part) < part).any() for part in (column[:_FIRST_LOOK], column))
+
+
+@lru_cache(maxsize=1024)
+def _words(name: str) -> str:
+    """Such as "tree id" for `scalar_treeID`. Units in brackets are dropped."""
+    bare = re.sub(r"^scalar_|\(.*\)|\[.*\]", "", name)
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", bare)).lower()
