@@ -32,12 +32,11 @@ _FIRST_LOOK = 256
 
 def as_column(values: ArrayLike) -> Column:
     """An array in which masked values are missing: NaN among numbers, and None otherwise."""
-    if not np.ma.is_masked(values):
-        return np.asarray(values)
-    masked = np.ma.asarray(values)
-    if masked.dtype.kind not in "biuf":
-        return np.where(masked.mask, np.array(None), masked.data)
-    return np.asarray(masked.astype(np.result_type(masked.dtype, np.float32)).filled(np.nan))
+    column = np.asarray(values)
+    if not (isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values)):
+        return column
+    missing = np.array(np.nan, np.float16) if column.dtype.kind in "biuf" else np.array(None)
+    return np.where(values.mask, missing, column)
 
 
 def reason_left_out(name: str, column: Column) -> str | None:

@@ -153,7 +153,7 @@ def _skip_missing(
     voxels: Keys, features: NDArray[Any], means: NDArray[Any], names: tuple[str, ...] | None
 ) -> None:
     """Average again, over the points that have a value, each channel that a NaN has spoiled."""
-    for channel in np.flatnonzero(~np.isfinite(means).all(axis=0)):
+    for channel in np.flatnonzero(~np.isfinite(means).all(axis=0)).tolist():
         known = ~np.isnan(features[:, channel])
         values = features[:, channel][known]
         mended = _means(voxels[known], len(means), values[:, None])[:, 0]
