@@ -11,7 +11,7 @@ import torch
 import sparsebn as sb
 import sparsebn.torch
 from sparsebn import dense
-from sparsebn.backends.tensors import as_tensor
+from sparsebn.backends.torch_arrays import as_tensor
 from sparsebn.dtypes import numpy_dtype
 
 

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from sparsebn.extras import require
 
@@ -54,6 +55,14 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
     return np.dtype(require("ml_dtypes", "bfloat16").bfloat16 if name == "bfloat16" else name)
 
 
+def checked_dtype(dtype: Any, role: str = "dtype") -> str:
+    """The name of a dtype that a caller has spelled out."""
+    try:
+        return dtype_name(dtype)
+    except (TypeError, ValueError):
+        raise TypeError(f"{role} is {dtype!r}, but must be a dtype, such as 'float32'") from None
+
+
 @cache
 def precision_of(dtype: Any, role: str = "values") -> Precision:
     """The table's row for a dtype, or a TypeError about the argument called `role`."""
@@ -79,10 +88,22 @@ def is_numeric(dtype: Any) -> bool:
     return is_real(dtype) or dtype_name(dtype).startswith(("bool", "complex"))
 
 
-def statistics_dtype(dtype: Any) -> np.dtype[Any]:
-    """The dtype of the statistics and parameter gradients for values of `dtype`.
+def statistics_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """Say which dtype the statistics and the parameters' gradients have.
 
+    Parameters
+    ----------
+    dtype : dtype
+        That of the values: a name, or a NumPy or PyTorch dtype.
+
+    Returns
+    -------
+    numpy.dtype
+        float64 for float64 values, and float32 for all others.
+
+    Examples
+    --------
     >>> statistics_dtype(np.float16)
     dtype('float32')
     """
-    return precision_of(dtype).statistics
+    return precision_of(checked_dtype(dtype), "dtype").statistics

@@ -4,28 +4,53 @@ The convention is Paddle's and ONNX's: `momentum` weights the old running value,
 variance is biased.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from numpy.typing import ArrayLike
 
 from sparsebn import core
-from sparsebn.backends.interface import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT, Reserve
-from sparsebn.coo import SparseCOO, checked_coo, facts_of
-from sparsebn.core import Gradients
-from sparsebn.core.arguments import channel_axis, checked_momentum, is_relu, paddle_update
+from sparsebn.backends import backend_for
+from sparsebn.backends.interface import Reserve
+from sparsebn.backends.tables import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT
+from sparsebn.coo import SparseCOO, checked_coo, container_of, facts_of, values_beside
+from sparsebn.core import ActivationLike, Gradients, activation_of
+from sparsebn.core.arguments import channel_axis, checked_flag, paddle_update
 from sparsebn.dtypes import dtype_name
+from sparsebn.hints import Dense
 from sparsebn.summaries import card
 
 _FOR_ARRAYS = ": arrays go to batch_norm"
 
+Output = TypeVar("Output")
 
-class BatchNormResult(NamedTuple):
-    """Paddle's six outputs."""
 
-    y: Any
-    mean_out: Any
-    variance_out: Any
-    saved_mean: Any
-    saved_variance: Any
-    """The inverse standard deviation, despite its name."""
+class BatchNormResult(NamedTuple, Generic[Output]):
+    """The six outputs of a batch norm, in Paddle's order.
+
+    Attributes
+    ----------
+    y : array or SparseCOO
+        The normalized values, in the container that they came in.
+    mean_out, variance_out : array
+        The running statistics after this batch. Without running ones, the batch's own.
+    saved_mean : array
+        The mean that was used.
+    saved_variance : array
+        The inverse standard deviation that was used, despite Paddle's name for it.
+    reserve_space : object
+        What the gradient needs to know. It is opaque.
+
+    Examples
+    --------
+    >>> batch_norm([[1.0], [5.0]], epsilon=0).saved_variance
+    array([0.5])
+    """
+
+    y: Output
+    mean_out: Dense
+    variance_out: Dense
+    saved_mean: Dense
+    saved_variance: Dense
     reserve_space: Reserve
 
     def _repr_html_(self) -> str | None:
@@ -40,11 +65,11 @@ class BatchNormResult(NamedTuple):
 
 
 def batch_norm(
-    x: Any,
-    mean: Any = None,
-    variance: Any = None,
-    scale: Any = None,
-    bias: Any = None,
+    x: ArrayLike,
+    mean: ArrayLike | None = None,
+    variance: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     is_test: bool = False,
     momentum: float = 0.9,
     epsilon: float = 1e-5,
@@ -52,36 +77,72 @@ def batch_norm(
     use_global_stats: bool = False,
     trainable_statistics: bool = False,
     *,
-    activation: str | None = None,
-    residual: Any = None,
+    activation: ActivationLike = None,
+    residual: ArrayLike | None = None,
     unbiased: bool = False,
-    out: Any = None,
-) -> BatchNormResult:
-    """Normalize each channel of an array of rank 2 or more.
+    out: Dense | None = None,
+) -> BatchNormResult[Dense]:
+    """Normalize each channel of an array.
 
         y = activation(scale * (x - mean) / sqrt(variance + epsilon) + bias + residual)
 
-    The statistics are the batch's own, unless `use_global_stats`, or `is_test` without
-    `trainable_statistics`, asks for the running `mean` and `variance`. With the batch's,
+    Parameters
+    ----------
+    x : array_like
+        A NumPy array or a PyTorch tensor of floats, of rank 2 or more.
+    mean, variance : array_like, optional
+        The running statistics, with one number for each channel. They are not changed.
+    scale, bias : array_like, optional
+        One number for each channel. Left out, they are 1 and 0.
+    is_test : bool
+        Whether to use the running statistics instead of the batch's own.
+    momentum : float
+        The weight of the old value: `mean_out = momentum * mean + (1 - momentum) * batch_mean`.
+    epsilon : float
+        Added to the variance. It may be 0.
+    data_layout : str
+        "NHWC", "NDHWC", "NLC" or "NC" if the channels are the last axis, and "NCHW", "NCDHW" or
+        "NCL" if they are axis 1.
+    use_global_stats : bool
+        Whether to use the running statistics whatever `is_test` says.
+    trainable_statistics : bool
+        Whether to use the batch's statistics even if `is_test`.
+    activation : str or tuple, optional
+        "relu", "leaky_relu", ("leaky_relu", slope), "gelu", "gelu_tanh" or "silu".
+    residual : array_like, optional
+        Shaped like `x`, and added before the activation.
+    unbiased : bool
+        Whether `variance_out` takes the unbiased variance, as PyTorch's does.
+    out : array, optional
+        Where to write `y`. It may have another float dtype, and may be `x` or `residual` itself.
 
-        mean_out = momentum * mean + (1 - momentum) * batch_mean
+    Returns
+    -------
+    BatchNormResult
+        `y`, the new running statistics, and the statistics that were used.
 
-    and likewise `variance_out`, from the biased variance unless `unbiased`. Nothing is written to
-    but `out`, which may be `x` itself or have another float dtype.
-
+    Examples
+    --------
     >>> batch_norm([[1.0, 10.0], [3.0, 50.0]], epsilon=0).y
     array([[-1., -1.],
            [ 1.,  1.]])
     """
-    if use_global_stats or (is_test and not trainable_statistics):
-        update = None
-        checked_momentum(momentum)
-    else:
-        update = paddle_update(momentum, unbiased, in_place=False)
-    axis, relu = channel_axis(data_layout), is_relu(activation)
-    y, report, reserve = core.forward(
-        x, axis, mean, variance, scale, bias, epsilon, update, relu, residual, out
+    update = paddle_update(momentum, unbiased, in_place=False)
+    frozen = checked_flag(use_global_stats, "use_global_stats") or (
+        checked_flag(is_test, "is_test")
+        and not checked_flag(trainable_statistics, "trainable_statistics")
     )
+    y, report, reserve = core.forward(
+        x,
+        channel_axis(data_layout),
+        (mean, variance, scale, bias),
+        epsilon,
+        None if frozen else update,
+        activation_of(activation),
+        residual,
+        out,
+    )
+    report = backend_for(y).release(report)
     return BatchNormResult(
         y, report[MEAN_OUT], report[VARIANCE_OUT], report[USED_MEAN], report[USED_INVSTD], reserve
     )
@@ -89,10 +150,10 @@ def batch_norm(
 
 def batch_norm_coo(
     x: SparseCOO,
-    mean: Any = None,
-    variance: Any = None,
-    scale: Any = None,
-    bias: Any = None,
+    mean: ArrayLike | None = None,
+    variance: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     is_test: bool = False,
     momentum: float = 0.9,
     epsilon: float = 1e-5,
@@ -100,17 +161,57 @@ def batch_norm_coo(
     use_global_stats: bool = False,
     trainable_statistics: bool = False,
     *,
-    activation: str | None = None,
-    residual: Any = None,
+    activation: ActivationLike = None,
+    residual: SparseCOO | ArrayLike | None = None,
     unbiased: bool = False,
-    out: Any = None,
-) -> BatchNormResult:
-    """`batch_norm` on the values of a sparse tensor. Absent sites count for nothing.
+    out: SparseCOO | Dense | None = None,
+) -> BatchNormResult[SparseCOO]:
+    """Normalize each channel of a sparse tensor. Absent sites count for nothing.
 
-    `y` shares the indices, kernel maps and grid of `x`. `residual` and `out` are arrays shaped like
-    the values, or sparse tensors on the same sites. `momentum` weights the old running value.
+        y = activation(scale * (x - mean) / sqrt(variance + epsilon) + bias + residual)
+
+    Parameters
+    ----------
+    x : SparseCOO
+        Its values must be floats.
+    mean, variance : array_like, optional
+        The running statistics, with one number for each channel. They are not changed.
+    scale, bias : array_like, optional
+        One number for each channel. Left out, they are 1 and 0.
+    is_test : bool
+        Whether to use the running statistics instead of the batch's own.
+    momentum : float
+        The weight of the old value: `mean_out = momentum * mean + (1 - momentum) * batch_mean`.
+    epsilon : float
+        Added to the variance. It may be 0.
+    data_layout : str
+        As for `batch_norm`. The values are a matrix, on which all layouts agree.
+    use_global_stats : bool
+        Whether to use the running statistics whatever `is_test` says.
+    trainable_statistics : bool
+        Whether to use the batch's statistics even if `is_test`.
+    activation : str or tuple, optional
+        "relu", "leaky_relu", ("leaky_relu", slope), "gelu", "gelu_tanh" or "silu".
+    residual : SparseCOO or array_like, optional
+        On the same sites or shaped like the values, and added before the activation.
+    unbiased : bool
+        Whether `variance_out` takes the unbiased variance, as PyTorch's does.
+    out : SparseCOO or array, optional
+        Where to write the values. It may have another float dtype, and may be `x` itself.
+
+    Returns
+    -------
+    BatchNormResult
+        Its `y` shares the indices, kernel maps and grid of `x`.
+
+    Examples
+    --------
+    >>> x = SparseCOO([[0, 7]], [[1.0], [3.0]])
+    >>> batch_norm_coo(x, epsilon=0, activation="relu").y.values
+    array([[0.],
+           [1.]])
     """
-    y, mean_out, variance_out, saved_mean, saved_variance, reserve = batch_norm(
+    y, *rest = batch_norm(
         checked_coo(x, _FOR_ARRAYS).values,
         mean,
         variance,
@@ -123,36 +224,79 @@ def batch_norm_coo(
         use_global_stats,
         trainable_statistics,
         activation=activation,
-        residual=None if residual is None else x.values_of(residual, "residual"),
+        residual=values_beside(x, residual, "residual"),
         unbiased=unbiased,
-        out=None if out is None else x.values_of(out, "out"),
+        out=values_beside(x, out, "out"),
     )
-    return BatchNormResult(
-        x.with_values(y), mean_out, variance_out, saved_mean, saved_variance, reserve
-    )
+    return BatchNormResult._make((x.with_values(y), *rest))
 
 
-def batch_norm_grad(x: Any, y_grad: Any, result: BatchNormResult) -> Gradients:
-    """The gradients of the `batch_norm` call on `x` that gave `result`.
+def batch_norm_grad(x: ArrayLike, y_grad: ArrayLike, result: BatchNormResult[Dense]) -> Gradients:
+    """The gradients of a `batch_norm` call.
 
-    `x` must be as it was, and so must `result.y` if both a residual and a ReLU were fused.
+    Parameters
+    ----------
+    x : array_like
+        The call's input, unchanged. If both a residual and an activation were fused, `result.y`
+        (for a ReLU) or the residual (for any other) must be unchanged too.
+    y_grad : array_like
+        The gradient of the loss with respect to `y`.
+    result : BatchNormResult
+        What the call returned.
+
+    Returns
+    -------
+    Gradients
+        Those of `x`, `scale`, `bias` and `residual`.
+
+    Examples
+    --------
+    >>> x = [[1.0], [3.0]]
+    >>> batch_norm_grad(x, [[0.0], [1.0]], batch_norm(x, epsilon=0)).scale_grad
+    array([1.])
     """
-    return core.backward(x, y_grad, _reserve(result), result.y)
+    return core.backward(x, y_grad, _reserve(result))
 
 
-def batch_norm_coo_grad(x: SparseCOO, y_grad: Any, result: BatchNormResult) -> Gradients:
-    """`batch_norm_grad` for `batch_norm_coo`. `x_grad` and `residual_grad` are on x's sites."""
+def batch_norm_coo_grad(
+    x: SparseCOO, y_grad: SparseCOO | ArrayLike, result: BatchNormResult[SparseCOO]
+) -> Gradients:
+    """The gradients of a `batch_norm_coo` call.
+
+    Parameters
+    ----------
+    x : SparseCOO
+        The call's input, unchanged, as for `batch_norm_grad`.
+    y_grad : SparseCOO or array_like
+        The gradient of the loss with respect to `y`, on the same sites or shaped like the values.
+    result : BatchNormResult
+        What the call returned.
+
+    Returns
+    -------
+    Gradients
+        `x_grad` and `residual_grad` are sparse tensors on the sites of `x`.
+
+    Examples
+    --------
+    >>> x = SparseCOO([[0, 7]], [[1.0], [3.0]])
+    >>> batch_norm_coo_grad(x, [[1.0], [1.0]], batch_norm_coo(x)).bias_grad
+    array([2.])
+    """
     reserve = _reserve(result)
-    y = checked_coo(x, _FOR_ARRAYS).values_of(result.y, "the forward's result")
-    return on_sites(x, core.backward(x.values, x.values_of(y_grad, "y_grad"), reserve, y))
+    values_beside(checked_coo(x, _FOR_ARRAYS), result.y, "the forward's result")
+    return gradients_of(x, y_grad, reserve)
 
 
-def on_sites(x: SparseCOO, gradients: Gradients) -> Gradients:
-    """Gradients of the values as gradients of the sparse tensor."""
-    x_grad, scale_grad, bias_grad, residual_grad = gradients
+def gradients_of(x: Any, y_grad: Any, reserve: Reserve, for_parameters: bool = True) -> Gradients:
+    """The core's backward, in the container that `x` came in."""
+    features, replace, _ = container_of(x)
+    x_grad, scale_grad, bias_grad, residual_grad = core.backward(
+        features(x), values_beside(x, y_grad, "y_grad"), reserve, True, for_parameters
+    )
     if residual_grad is not None:
-        residual_grad = x.with_values(residual_grad)
-    return Gradients(x.with_values(x_grad), scale_grad, bias_grad, residual_grad)
+        residual_grad = replace(x, residual_grad)
+    return Gradients(replace(x, x_grad), scale_grad, bias_grad, residual_grad)
 
 
 def _reserve(result: Any) -> Reserve:

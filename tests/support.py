@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import sparsebn as sb
+from sparsebn.core import activation_of
 from sparsebn.dtypes import numpy_dtype
 from sparsebn.testing import reference_batch_norm
 
@@ -93,9 +94,11 @@ def check_exact(x, *parameters, y_grad=None, out=None, **options):
     assert exact.error(result.y) <= 1
     if y_grad is not None:
         gradients = sb.batch_norm_grad(x, y_grad, result)
-        gated = f64(y_grad) * (f64(result.y) > 0 if options.get("activation") else 1)
+        activation, gated = activation_of(options.get("activation")), f64(y_grad)
+        if activation and not activation.is_smooth:
+            gated = gated * np.where(f64(result.y) > 0, 1, activation.slope)
         assert exact.gradient_error(gated, *gradients[:3]) <= 1
-        if options.get("residual") is not None:
+        if options.get("residual") is not None and activation in (None, activation_of("relu")):
             assert_same(gradients.residual_grad, gated)
     return result
 

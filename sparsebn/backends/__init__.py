@@ -8,8 +8,9 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from sparsebn.backends.cpu.arrays import NumpyBackend
-from sparsebn.backends.interface import Array, Backend
+from sparsebn.backends.cpu.backend import NumpyBackend
+from sparsebn.backends.interface import Array
+from sparsebn.backends.passes import Backend
 
 NUMPY = NumpyBackend()
 

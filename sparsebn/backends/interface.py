@@ -1,17 +1,10 @@
-"""What the core asks of a backend, and the per-channel tables that pass between them.
+"""The values that the core and the backends hand each other."""
 
-    moments > finalize > normalize          gradient_sums > input_gradient
-
-Every array that reaches a pass has been checked and is contiguous, with shape (outer, C, inner)
-up to a reshape. Per-channel data is a matrix with one column a channel and the rows named here.
-"""
-
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from math import inf, prod
 from typing import Any, NamedTuple, Protocol
 
-from sparsebn.dtypes import Precision, precision_of
+from sparsebn.dtypes import FLOAT32, PRECISIONS, Precision
 
 Array = Any
 """A NumPy array or a PyTorch tensor."""
@@ -22,32 +15,14 @@ Layout = tuple[int, int, int]
 Order = tuple[int, ...] | None
 """An array's axes from the outermost in memory to the innermost. None is row-major."""
 
-# Moments, float64. The mean is PIVOT + OFFSET: in two parts it survives any number of merges.
-COUNT, PIVOT, OFFSET, VARIANCE = range(MOMENT_ROWS := 4)
-
-# A forward's table, float64: the moments it used, then these. It is all that backward needs.
-INVSTD, SCALE, BIAS = range(MOMENT_ROWS, TABLE_ROWS := 7)
-
-# A forward's report, in the statistics dtype.
-MEAN_OUT, VARIANCE_OUT, USED_MEAN, USED_INVSTD, USED_VARIANCE = range(REPORT_ROWS := 5)
-
-# Gradient sums, float64, of 1, d = x - mean, the gated y_grad g, and g * d. Shards add up.
-SUM_1, SUM_D, SUM_G, SUM_GD = range(SUM_ROWS := 4)
+Parameters = tuple[Array | None, Array | None, Array | None, Array | None]
+"""(mean, variance, scale, bias). Left out, nothing is tracked, scale is 1 and bias is 0."""
 
 
-class Parameters(NamedTuple):
-    """Per-channel vectors. Left out, scale is 1, bias is 0 and nothing is tracked."""
-
-    mean: Array | None = None
-    variance: Array | None = None
-    scale: Array | None = None
-    bias: Array | None = None
-
-
-class PlainParameters(Parameters):
-    """Those given are contiguous float32 or float64, as they nearly always are."""
-
-    __slots__ = ()
+def layout_of(shape: tuple[int, ...], axis: int) -> Layout:
+    """Of a row-major array."""
+    axis %= len(shape)
+    return prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])
 
 
 class Update(NamedTuple):
@@ -57,18 +32,57 @@ class Update(NamedTuple):
     take: float
     unbiased: bool
     in_place: bool
+    largest: float = inf
+    """Set if the running statistics are copies of narrower ones."""
+
+    def limit(self, parameters: Parameters, precision: Precision) -> float:
+        """The largest number that fits wherever the updated statistics go."""
+        mean, variance, _, _ = parameters
+        if self.in_place and mean is not None and variance is not None:
+            narrow = mean.itemsize == 4 or variance.itemsize == 4
+        else:
+            narrow = precision.statistics is FLOAT32
+        return min(self.largest, PRECISIONS["float32" if narrow else "float64"].largest)
 
 
 NO_UPDATE = Update(keep=0.0, take=1.0, unbiased=False, in_place=False)
 
 
-class Gate(NamedTuple):
-    """A ReLU, which lets the gradient pass where the stored output was positive."""
+class Activation(NamedTuple):
+    """A function applied after the norm. Each backend has its formula and derivative by name."""
 
-    output: Array | None
-    """None to recompute the output from x."""
-    precision: Precision
-    """The output's."""
+    name: str
+    """One of relu, leaky_relu, gelu, gelu_tanh and silu."""
+    slope: float = 0.0
+    """A leaky ReLU's, below zero."""
+
+    @property
+    def is_smooth(self) -> bool:
+        return self.name not in ("relu", "leaky_relu")
+
+
+RELU = Activation("relu")
+
+
+class Signature(NamedTuple):
+    """What picks a forward's kernels, and its backward's. The dtypes are names."""
+
+    x: str
+    y: str
+    residual: str | None = None
+    activation: Activation | None = None
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether the arithmetic is float64 throughout."""
+        return "float64" in (self.x, self.y)
+
+    @property
+    def kept(self) -> str | None:
+        """What the backward needs besides x to know the activation's input: "y" or "residual"."""
+        if self.residual is None or self.activation is None:
+            return None
+        return "y" if self.activation == RELU else "residual"
 
 
 class Peers(Protocol):
@@ -85,142 +99,31 @@ class Peers(Protocol):
 class Reserve:
     """What a backward needs to know about its forward. Opaque to users."""
 
+    signature: Signature
     table: Array
     shape: tuple[int, ...]
     axis: int
-    precision: Precision
+    layout: Layout
     batch_statistics: bool
-    relu_precision: Precision | None = None
-    """The output's precision, if a ReLU was fused."""
-    residual_precision: Precision | None = None
-    overwrote_x: bool = False
     peers: Peers | None = None
+    kept: Array | None = None
+    """The array that `signature.kept` names."""
+    order: Order = None
+    overwritten: str | None = None
+    """The name of an input that the backward needs, if `out` was that input."""
 
     def __repr__(self) -> str:
         return "<reserve space>"
 
-
-Finished = tuple[Array, Reserve, Callable[..., Any]]
-"""A forward's output, its reserve, and the core's `backward`."""
-
-Recorder = Callable[[Array, Any, Any, Any, Finished], Array]
-"""Takes x, scale, bias and residual, and gives the output as autograd knows it."""
-
-
-class Overlap(Enum):
-    NONE = "none"
-    EXACT = "exact"
-    PARTIAL = "partial"
-
-
-class Arrays(Protocol):
-    """How a backend holds arrays."""
-
-    def adopt(self, array: Any, role: str) -> Array:
-        """The caller's array as the passes take it, without a copy where there is one to share."""
-
-    def adopt_vector(self, vector: Any, role: str) -> Array:
-        """The same for a parameter, which may be a list."""
-
-    def adopt_table(self, table: Any, role: str) -> Array:
-        """The same for a table that the passes made."""
-
-    def adopt_target(self, array: Any, role: str) -> Array:
-        """The same for an array that will be written to, so never a copy."""
-
-    def are_plain(self, vectors: Sequence[Any], channels: int, written: bool) -> bool:
-        """Whether each is None or needs no adopting. `written` is about the first two."""
-
-    def recorder(self, x: Array, scale: Any, bias: Any, residual: Any) -> Recorder | None:
-        """None unless autograd expects to hear of a forward on these."""
-
-    def release(self, array: Array) -> Array:
-        """A table, or a part of one, as the kind of array that the caller passed."""
-
-    def memory_order(self, array: Array) -> Order: ...
-
-    def permute(self, array: Array, order: tuple[int, ...]) -> Array: ...
-
-    def is_packed(self, array: Array) -> bool:
-        """Whether a pass can take the array as it is."""
-
-    def pack(self, array: Array) -> Array:
-        """A packed copy."""
-
-    def empty_like(self, array: Array, dtype: Any) -> Array:
-        """A packed array of the same shape, with the dtype of an adopted one."""
-
-    def dtype_for(self, precision: Precision) -> Any: ...
-
-    def stack_rows(self, tables: Sequence[Array]) -> Array: ...
-
-    def overlap(self, first: Array, second: Array) -> Overlap: ...
-
-
-class Backend(Arrays, Protocol):
-    """The four passes and the per-channel step between them."""
-
-    def moments(self, x: Array, layout: Layout, exact: bool) -> Array:
-        """One or more parts' moments, stacked. `exact` rules out float32 partial sums."""
-
-    def finalize(
-        self,
-        channels: int,
-        parts: Array | None,
-        parameters: Parameters,
-        epsilon: float | None,
-        update: Update | None,
-        precision: Precision,
-    ) -> tuple[Array, Array]:
-        """Merge `parts`, guard, update the running statistics, and give (table, report).
-
-        Without parts the parameters' statistics are used. Without epsilon their `variance` is
-        already an inverse standard deviation. Without an update nothing is guarded.
-        """
-
-    def normalize(
-        self, x: Array, layout: Layout, table: Array, residual: Array | None, relu: bool, out: Array
-    ) -> None: ...
-
-    def gradient_sums(
-        self,
-        x: Array,
-        layout: Layout,
-        table: Array,
-        y_grad: Array,
-        gate: Gate | None,
-        recentre: bool,
-    ) -> tuple[Array, Array]:
-        """The sums, and the gradients of scale and bias as two rows in the statistics dtype.
-
-        `recentre` says that the table's mean stands for the mean of this very x.
-        """
-
-    def input_gradient(
-        self,
-        x: Array,
-        layout: Layout,
-        table: Array,
-        y_grad: Array,
-        gate: Gate | None,
-        sums: Array | None,
-        x_grad: Array,
-        residual_grad: Array | None,
-    ) -> None:
-        """Fill the gradients. Without sums the statistics are constants."""
-
-
-def largest_statistic(parameters: Parameters, in_place: bool, precision: Precision) -> float:
-    """The largest number that fits wherever the updated statistics go."""
-    if in_place and parameters.mean is not None and parameters.variance is not None:
-        first, second = precision_of(parameters.mean.dtype), precision_of(parameters.variance.dtype)
-        return first.largest if first.largest < second.largest else second.largest
-    return precision_of(precision.statistics).largest
-
-
-def order_by_strides(strides: tuple[int, ...]) -> Order:
-    """The axis order in which an array with these strides is closest to contiguous."""
-    if 0 in strides:  # A broadcast axis is nowhere in memory.
-        return None
-    order = tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
-    return None if order == tuple(range(len(strides))) else order
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        fields = state[1]
+        if "precision" in fields:  # Version 0.1 pickled these with a dense.BatchNormOperator.
+            old, name = fields, fields["precision"].name
+            relu, residual = old["relu_precision"], old["residual_precision"]
+            fields = {key: old[key] for key in ("table", "shape", "axis", "batch_statistics")}
+            fields["signature"] = Signature(
+                name, relu.name if relu else name, residual and residual.name, relu and RELU
+            )
+            fields["layout"] = layout_of(old["shape"], old["axis"])
+            fields["overwritten"] = "x" if old["overwrote_x"] else None
+        Reserve.__init__(self, **fields)

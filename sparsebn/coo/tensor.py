@@ -8,7 +8,8 @@ import numpy as np
 
 from sparsebn import core
 from sparsebn.backends import is_tensor
-from sparsebn.backends.interface import OFFSET, PIVOT, VARIANCE, Array
+from sparsebn.backends.interface import Array
+from sparsebn.backends.tables import OFFSET, PIVOT, VARIANCE
 from sparsebn.coo import checks
 from sparsebn.coo.casting import as_numpy, cast_values
 from sparsebn.coo.coalescing import add_runs, sorted_runs
@@ -101,14 +102,6 @@ class SparseCOO:
         other._indices, other._grid = self._indices, self._grid
         other._kmaps, other._indices_dict = self._kmaps, self._indices_dict
         return other
-
-    def values_of(self, other: Any, role: str = "other") -> Any:
-        """The values of a sparse tensor on these sites in this order, or an array as it is."""
-        if not isinstance(other, SparseCOO):
-            return other
-        if not same_indices(self._indices, other._indices):
-            raise ValueError(f"{role} is on other sites than x, or has them in another order")
-        return other._values
 
     def astype(self, dtype: Any) -> Self:
         """The values in another dtype. A ValueError names any channel that would overflow."""
@@ -247,14 +240,10 @@ def checked_coo(x: Any, advice: str = "") -> SparseCOO:
     return x
 
 
-def values_in(x: Any) -> Any:
-    """A sparse tensor's values, or an array as it is."""
-    return x.values if isinstance(x, SparseCOO) else x
-
-
 def facts_of(x: Any) -> dict[str, Any]:
     """What a notebook summary says about a sparse tensor or an array."""
-    facts: dict[str, Any] = {"shape": tuple(x.shape), "values": storage_of(values_in(x))}
+    values = x.values if isinstance(x, SparseCOO) else x
+    facts: dict[str, Any] = {"shape": tuple(x.shape), "values": storage_of(values)}
     if isinstance(x, SparseCOO):
         facts |= {
             "rows": f"{x.nnz:,}",

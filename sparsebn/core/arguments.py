@@ -1,7 +1,7 @@
 """Checks on the scalar arguments that every interface shares."""
 
 from math import inf
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from sparsebn.backends.interface import Update
@@ -17,12 +17,21 @@ def channel_axis(layout: str, role: str = "data_layout") -> int:
     return axis
 
 
-def is_relu(activation: str | None) -> bool:
-    if activation is None:
-        return False
-    if isinstance(activation, str) and activation == "relu":
-        return True
-    raise ValueError(f"activation is {activation!r}, but must be None or 'relu'")
+def checked_flag(flag: Any, role: str) -> bool:
+    if flag is True or flag is False:
+        return flag
+    if flag is not None and not isinstance(_scalar(flag), Integral):
+        raise TypeError(f"{role} is {flag!r}, but must be True or False")
+    return bool(flag)
+
+
+def checked_count(count: Any, role: str) -> int:
+    number = _scalar(count)
+    if not isinstance(number, Integral):
+        raise TypeError(f"{role} is {count!r}, but must be a whole number")
+    if not 0 < int(number) < 2**31:
+        raise ValueError(f"{role} is {count}, but must be at least 1, and below 2**31")
+    return int(number)
 
 
 def checked_epsilon(epsilon: Any) -> float:
@@ -42,17 +51,23 @@ def checked_momentum(momentum: Any) -> float:
 def paddle_update(momentum: Any, unbiased: Any, in_place: bool) -> Update:
     """Paddle's convention: `momentum` weights the old value."""
     momentum = checked_momentum(momentum)
-    return Update(momentum, 1 - momentum, bool(unbiased), in_place)
+    return Update(momentum, 1 - momentum, checked_flag(unbiased, "unbiased"), in_place)
 
 
 def pytorch_update(momentum: Any) -> Update:
     """PyTorch's convention: in place, `momentum` weights the batch, the variance is unbiased."""
-    momentum = checked_momentum(momentum)
-    return Update(1 - momentum, momentum, True, True)
+    number = momentum if type(momentum) is float else _number(momentum, "momentum")
+    if not -inf < number < inf:
+        raise ValueError(f"momentum is {momentum}, but must be finite")
+    return Update(1 - number, number, True, True)
 
 
 def _number(value: Any, role: str) -> float:
-    scalar = value.item() if getattr(value, "ndim", None) == 0 else value
+    scalar = _scalar(value)
     if not isinstance(scalar, Real):
         raise TypeError(f"{role} is {value!r}, but must be a number")
     return float(scalar)
+
+
+def _scalar(value: Any) -> Any:
+    return value.item() if getattr(value, "ndim", None) == 0 else value

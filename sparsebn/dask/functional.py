@@ -7,7 +7,8 @@ import dask.array as da
 import numpy as np
 
 from sparsebn import core, functional
-from sparsebn.backends.interface import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT, Update
+from sparsebn.backends.interface import Update
+from sparsebn.backends.tables import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT
 from sparsebn.coo import SparseCOO
 from sparsebn.core.arguments import channel_axis, paddle_update
 from sparsebn.dask.second_pass import again_after
@@ -45,7 +46,7 @@ def batch_norm(
     residual: Any = None,
     unbiased: bool = False,
     dtype: Any = None,
-) -> BatchNormResult:
+) -> BatchNormResult[Any]:
     """`sparsebn.batch_norm`, lazily: the first five results are Dask arrays. There is no gradient.
 
     `dtype` narrows `y`, in place of `out`. Blocks that are computed independently, as from
@@ -92,18 +93,6 @@ class _Recipe(NamedTuple):
     dtype: Any
 
 
-class _Elsewhere(NamedTuple):
-    """Peers that hold all the rows."""
-
-    total: Moments
-
-    def gather(self, moments: Any) -> Any:
-        return self.total.rows
-
-    def add(self, sums: Any) -> Any:
-        raise TypeError("batch norm on a Dask array has no gradient")
-
-
 def _task(function: Any) -> Any:
     return dask.delayed(function, pure=True)
 
@@ -116,10 +105,7 @@ def _block_moments(block: Any, data_layout: str) -> Moments:
 def _report(
     no_rows: Any, vectors: list[Any], epsilon: float, update: Update, total: Moments
 ) -> Any:
-    mean, variance, scale, bias = vectors
-    _, report, _ = core.forward(
-        no_rows, -1, mean, variance, scale, bias, epsilon, update, peers=_Elsewhere(total)
-    )
+    report = core.statistics_from(total.rows, no_rows, tuple(vectors), epsilon, update)
     return report[[MEAN_OUT, VARIANCE_OUT, USED_MEAN, USED_INVSTD]]
 
 

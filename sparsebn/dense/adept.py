@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from sparsebn import core
-from sparsebn.backends.interface import USED_MEAN, USED_VARIANCE
+from sparsebn.backends import backend_for
+from sparsebn.backends.tables import USED_MEAN, USED_VARIANCE
 from sparsebn.core.arguments import pytorch_update
 
 
@@ -24,10 +25,10 @@ def batchnorm2d_fwd(
     In training, `running = (1 - momentum) * running + momentum * batch`, in place.
     """
     update = pytorch_update(momentum)
-    y, report, _ = core.forward(
-        _image(input), 1, running_mean, running_var, weight, bias, eps, update if is_train else None
-    )
-    return y, report[USED_MEAN], report[USED_VARIANCE]
+    parameters = running_mean, running_var, weight, bias
+    y, report, _ = core.forward(_image(input), 1, parameters, eps, update if is_train else None)
+    release = backend_for(y).release
+    return y, release(report[USED_MEAN]), release(report[USED_VARIANCE])
 
 
 def batchnorm2d_bwd(

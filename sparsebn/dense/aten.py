@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from sparsebn import core
-from sparsebn.backends.interface import USED_INVSTD, USED_MEAN
+from sparsebn.backends import backend_for
+from sparsebn.backends.tables import USED_INVSTD, USED_MEAN
 from sparsebn.core.arguments import pytorch_update
 
 
@@ -25,18 +26,10 @@ def native_batch_norm(
     In training, `running = (1 - momentum) * running + momentum * batch`, in place.
     """
     update = pytorch_update(momentum)
-    y, report, _ = core.forward(
-        input,
-        1,
-        running_mean,
-        running_var,
-        weight,
-        bias,
-        eps,
-        update if training else None,
-        out=out,
-    )
-    return y, report[USED_MEAN], report[USED_INVSTD]
+    parameters = running_mean, running_var, weight, bias
+    y, report, _ = core.forward(input, 1, parameters, eps, update if training else None, out=out)
+    release = backend_for(y).release
+    return y, release(report[USED_MEAN]), release(report[USED_INVSTD])
 
 
 def native_batch_norm_backward(

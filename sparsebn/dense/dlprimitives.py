@@ -99,7 +99,7 @@ class BatchNormOperator:
         mean, variance, gamma, beta = (*parameters, None, None)[:4]
         learning = self.mode == "train" and not self.config.use_global_stats
         update = pytorch_update(self.config.momentum) if learning else None
-        y, _, reserve = core.forward(x, 1, mean, variance, gamma, beta, self.config.eps, update)
+        y, _, reserve = core.forward(x, 1, (mean, variance, gamma, beta), self.config.eps, update)
         self.parameters[:], self._last_call = parameters, (x, reserve)
         return y
 

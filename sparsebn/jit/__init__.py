@@ -18,6 +18,7 @@ from sparsebn.jit.access import (
     store,
     stream,
 )
+from sparsebn.jit.calls import call
 from sparsebn.jit.compiler import Constant, Integers, Kernel, Matrix, Table
 from sparsebn.jit.formats import LANES
 from sparsebn.jit.inlining import inlined
@@ -29,6 +30,8 @@ from sparsebn.jit.threads import SOLO, Crew, crew_for, single_threaded, thread_l
 from sparsebn.jit.vectors import (
     Mask,
     Vector,
+    at_least,
+    at_most,
     count_true,
     first_lanes,
     full_like,
@@ -36,6 +39,9 @@ from sparsebn.jit.vectors import (
     lane_sum,
     magnitude,
     multiply_add,
+    nearest_whole,
+    polynomial,
+    power_of_two,
     rounded_like,
     splat,
     sqrt,
@@ -60,7 +66,10 @@ __all__ = [
     "Values",
     "Vector",
     "address",
+    "at_least",
+    "at_most",
     "by_itemsize",
+    "call",
     "count_true",
     "crew_for",
     "first_lanes",
@@ -76,6 +85,9 @@ __all__ = [
     "load",
     "magnitude",
     "multiply_add",
+    "nearest_whole",
+    "polynomial",
+    "power_of_two",
     "prefetch",
     "put",
     "rounded_like",

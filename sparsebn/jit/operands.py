@@ -45,8 +45,11 @@ def views(site: Site, parameter: Any) -> Any:
 
 @unbox(ValuesType)  # type: ignore[untyped-decorator]
 def _unbox_values(kind: ValuesType, array: Any, unboxer: Any) -> Any:
-    address, _ = _locate(unboxer, array, sized=False)
-    return NativeValue(address, unboxer.pyapi.c_api_error())
+    builder = unboxer.builder
+    address = cgutils.alloca_once_value(builder, _NULL)
+    with builder.if_then(builder.icmp_unsigned("!=", array, unboxer.pyapi.borrow_none())):
+        builder.store(_locate(unboxer, array, sized=False)[0], address)
+    return NativeValue(builder.load(address), unboxer.pyapi.c_api_error())
 
 
 @unbox(ParameterType)  # type: ignore[untyped-decorator]

@@ -16,6 +16,9 @@ from sparsebn.jit.formats import I32, LANES
 BYTE_POINTER = ir.IntType(8).as_pointer()
 INT32, WORD = ir.IntType(32), ir.IntType(64)
 
+DEFINITIONS: dict[Any, list[tuple[Any, ...]]] = {}
+"""What `define` was told about each name, for the keys of the kernel cache."""
+
 
 class Site:
     """The place in an LLVM function where a primitive is being emitted."""
@@ -61,6 +64,7 @@ def define(
     name: Any, result: Callable[..., Any], emit: Callable[..., Any], *patterns: tuple[Any, ...]
 ) -> None:
     """Give `name`, a function or an operator, a meaning for operands that fit a pattern."""
+    DEFINITIONS.setdefault(name, []).append((result, emit, patterns))
 
     def lower(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         value = emit(Site(context, builder, signature), *operands)

@@ -5,7 +5,7 @@ dtype. Operators work lane by lane, and comparisons give masks, as in NumPy.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -62,9 +62,9 @@ def full_like(site: Site, vector: Vector, number: Any) -> Vector:
     return _promoted(site, vector, number)[1]
 
 
-@primitive(lambda vector, memory: held_in(memory))
-def rounded_like(site: Site, vector: Vector, memory: Any) -> Vector:
-    """The vector in the dtype of a float32 or float64 matrix."""
+@primitive(lambda vector, other: other if isinstance(other, VectorType) else held_in(other))
+def rounded_like(site: Site, vector: Vector, other: Any) -> Vector:
+    """The vector in the dtype of another, or of a float32 or float64 matrix."""
     return resize(site.builder, vector, _IN_LLVM[site.result])
 
 
@@ -89,9 +89,52 @@ def magnitude(site: Site, vector: Vector) -> Vector:
     return _lanewise(site, "fabs", vector)
 
 
+@primitive(lambda vector: vector)
+def nearest_whole(site: Site, vector: Vector) -> Vector:
+    return _lanewise(site, "rint", vector)
+
+
+@primitive(lambda exponent: exponent)
+def power_of_two(site: Site, exponent: Vector) -> Vector:
+    """Of whole numbers up to 127 in size. -127 gives 0 in float32, and NaN anything."""
+    builder = site.builder
+    bits, fraction, bias = (32, 23, 127) if exponent.type == F32 else (64, 52, 1023)
+    # Beside 2**fraction, a float's last bits are its whole part.
+    shifted = builder.fadd(exponent, exponent.type([2.0**fraction + bias] * LANES))
+    integers = ir.VectorType(ir.IntType(bits), LANES)
+    moved = builder.shl(builder.bitcast(shifted, integers), integers([fraction] * LANES))
+    return builder.bitcast(moved, exponent.type)
+
+
+def polynomial(narrow: Sequence[float], wide: Sequence[float]) -> Callable[[Vector], Vector]:
+    """A function for kernels, from the coefficients for each dtype, the constant first."""
+
+    def horner(site: Site, x: Vector) -> Vector:
+        *others, total = (x.type([c] * LANES) for c in (narrow if x.type == F32 else wide))
+        for coefficient in reversed(others):
+            total = _lanewise(site, "fmuladd", total, x, coefficient)
+        return total
+
+    return primitive(lambda x: x)(horner)
+
+
 @primitive(lambda mask, chosen, other: _widest(chosen, other) or WIDE)
 def where(site: Site, mask: Mask, chosen: Vector, other: Vector) -> Vector:
     return site.builder.select(mask, *_promoted(site, chosen, other))
+
+
+@primitive(lambda a, b: _widest(a, b))
+def at_least(site: Site, a: Vector, b: Vector) -> Vector:
+    """The larger, or `a` if either is NaN."""
+    a, b = _promoted(site, a, b)
+    return site.builder.select(site.builder.fcmp_ordered(">", b, a), b, a)
+
+
+@primitive(lambda a, b: _widest(a, b))
+def at_most(site: Site, a: Vector, b: Vector) -> Vector:
+    """The smaller, or `a` if either is NaN."""
+    a, b = _promoted(site, a, b)
+    return site.builder.select(site.builder.fcmp_ordered("<", b, a), b, a)
 
 
 @primitive(lambda vector, lanes: vector)

@@ -8,55 +8,133 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import expit, ndtr
 
 from sparsebn.backends import is_tensor
+from sparsebn.backends.interface import Activation
 from sparsebn.coo.casting import as_float64
-from sparsebn.core.arguments import channel_axis, is_relu
+from sparsebn.core import ActivationLike, activation_of
+from sparsebn.core.arguments import channel_axis
 from sparsebn.dtypes import precision_of
+from sparsebn.hints import Dense
 
 Exact = NDArray[np.longdouble]
+
+_TANH_TERMS = np.array([1, 0.044715])
 
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    """The exact result of one call. Per-channel fields have shape (C,)."""
+    """The exact result of one call, from `reference_batch_norm`.
+
+    Attributes
+    ----------
+    y : ndarray
+        The output, in NumPy's widest float.
+    mean, variance, invstd : ndarray
+        The statistics that were used, one for each channel. The variance is biased.
+    normalized : ndarray
+        `(x - mean) * invstd`.
+
+    Examples
+    --------
+    >>> float(reference_batch_norm([[1.0], [5.0]]).variance[0])
+    4.0
+    """
 
     y: Exact
     mean: Exact
     variance: Exact
-    """Biased. With `mean`, the statistics that were used."""
     invstd: Exact
     normalized: Exact
     _scale: Exact
     _allowance: Exact
     _axis: int
     _from_batch: bool
+    _derivative: Exact | float
+    """A smooth activation's, or 1."""
+    _doubt: Exact | float
+    """The error that is allowed in that derivative, in units of the statistics' tolerance."""
 
-    def error(self, y: Any) -> float:
-        """The largest error of `y`, as a share of what sparsebn guarantees for its dtype."""
+    def error(self, y: Dense) -> float:
+        """Hold an output to the accuracy guarantee.
+
+        Parameters
+        ----------
+        y : array
+            Its dtype decides the bound.
+
+        Returns
+        -------
+        float
+            The largest error as a share of the bound, so at most 1 for a result that meets it.
+
+        Examples
+        --------
+        >>> reference_batch_norm([[1.0], [3.0]], epsilon=0).error(np.float32([[-1], [1]]))
+        0.0
+        """
         return _share(_exact(y), self.y, precision_of(y.dtype).tolerance * self._allowance)
 
-    def gradients(self, y_grad: Any) -> tuple[Exact, Exact, Exact]:
-        """(x_grad, scale_grad, bias_grad). Under a ReLU, pass `y_grad * (y > 0)`."""
-        g, h = _exact(y_grad), self.normalized
+    def gradients(self, y_grad: ArrayLike) -> tuple[Exact, Exact, Exact]:
+        """Differentiate exactly.
+
+        Parameters
+        ----------
+        y_grad : array_like
+            The output's gradient. Rounding decides on which side of a ReLU's corner a value falls,
+            so pass `y_grad * (y > 0)` there, and `y_grad * where(y > 0, 1, slope)` if it is leaky.
+
+        Returns
+        -------
+        tuple of ndarray
+            (x_grad, scale_grad, bias_grad).
+
+        Examples
+        --------
+        >>> float(reference_batch_norm([[1.0], [3.0]]).gradients([[1.0], [1.0]])[2][0])
+        2.0
+        """
+        g, h = _exact(y_grad) * self._derivative, self.normalized
         bias_grad, scale_grad = _total(g, self._axis), _total(g * h, self._axis)
         if self._from_batch:
             g = g - (bias_grad + h * scale_grad) / _count(g, self._axis)
         return self._gain * g, scale_grad.ravel(), bias_grad.ravel()
 
-    def gradient_error(self, y_grad: Any, x_grad: Any, scale_grad: Any, bias_grad: Any) -> float:
-        """The largest error of the three gradients, as a share of what sparsebn guarantees."""
+    def gradient_error(
+        self, y_grad: ArrayLike, x_grad: Dense, scale_grad: Dense, bias_grad: Dense
+    ) -> float:
+        """Hold gradients to the accuracy guarantee.
+
+        Parameters
+        ----------
+        y_grad : array_like
+            As for `gradients`.
+        x_grad, scale_grad, bias_grad : array
+            The gradients to check. The dtype of `x_grad` decides the bounds.
+
+        Returns
+        -------
+        float
+            The largest error as a share of its bound.
+
+        Examples
+        --------
+        >>> exact, zero = reference_batch_norm([[1.0], [3.0]]), np.zeros(1)
+        >>> exact.gradient_error(np.ones((2, 1)), np.zeros((2, 1)), zero, zero + 2)
+        0.0
+        """
         exact_x, exact_scale, exact_bias = self.gradients(y_grad)
-        values = precision_of(x_grad.dtype)
+        values, axis = precision_of(x_grad.dtype), self._axis
         statistics = precision_of(values.statistics)
-        g = abs(_exact(y_grad))
+        g, h = abs(_exact(y_grad)) * (1 + self._doubt), abs(self.normalized)
         x_bound = (
-            values.tolerance * _peak(abs(exact_x), self._axis)
-            + statistics.tolerance * abs(self._gain) * _peak(g, self._axis)
+            values.tolerance * _peak(abs(exact_x), axis)
+            + statistics.tolerance * abs(self._gain) * _peak(g, axis)
             + 2 * values.largest_zero
         )
-        bound = statistics.tolerance * _total(g * (1 + abs(self.normalized)), self._axis).ravel()
+        bound = statistics.tolerance * _total(g * (1 + h), axis).ravel()
         return max(
             _share(_exact(x_grad), exact_x, x_bound),
             _share(_exact(scale_grad), exact_scale, bound),
@@ -69,20 +147,40 @@ class Reference:
 
 
 def reference_batch_norm(
-    x: Any,
-    mean: Any = None,
-    variance: Any = None,
-    scale: Any = None,
-    bias: Any = None,
+    x: ArrayLike,
+    mean: ArrayLike | None = None,
+    variance: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     is_test: bool = False,
     *,
     epsilon: float = 1e-5,
     data_layout: str = "NHWC",
-    activation: str | None = None,
-    residual: Any = None,
+    activation: ActivationLike = None,
+    residual: ArrayLike | None = None,
 ) -> Reference:
-    """Batch norm of an array or tensor, by `mean` and `variance` if `is_test`.
+    """Compute batch norm slowly, and many digits more exactly than any bound that it checks.
 
+    Parameters
+    ----------
+    x : array_like
+        An array or a tensor of rank 2 or more.
+    mean, variance : array_like, optional
+        The statistics to use if `is_test`. Nothing is updated, so there is no momentum.
+    scale, bias : array_like, optional
+        As for `sparsebn.batch_norm`.
+    is_test : bool
+        Whether to use `mean` and `variance` instead of the batch's own.
+    epsilon, data_layout, activation, residual
+        As for `sparsebn.batch_norm`, but by keyword only.
+
+    Returns
+    -------
+    Reference
+        The exact result, with methods that hold another to the accuracy guarantee.
+
+    Examples
+    --------
     >>> x = np.array([[1.0], [3.0]], np.float32)
     >>> reference_batch_norm(x, epsilon=0).error(np.array([[-1.0], [1.0]], np.float32))
     0.0
@@ -108,12 +206,29 @@ def reference_batch_norm(
     scale, bias = per_channel(scale, 1), per_channel(bias, 0)
     residual = _exact(0 if residual is None else residual)
     normalized = deviations * invstd
-    y = scale * normalized + bias + residual
-    if is_relu(activation):
-        y = np.maximum(y, 0)
-    allowance = np.maximum(1, abs(scale)) + abs(bias) + abs(residual) + abs(y)
+    z, fused = scale * normalized + bias + residual, activation_of(activation)
+    y, derivative = _activated(z, fused)
+    terms = np.maximum(1, abs(scale)) + abs(bias) + abs(residual)
+    allowance = terms * max(1, abs(fused.slope) if fused else 1) + abs(y)
+    doubt = terms if fused and fused.is_smooth else 0.0
     statistics = mean.ravel(), variance.ravel(), invstd.ravel()
-    return Reference(y, *statistics, normalized, scale, allowance, axis, not is_test)
+    hidden: Any = scale, allowance, axis, not is_test, derivative, doubt
+    return Reference(y, *statistics, normalized, *hidden)
+
+
+def _activated(z: Exact, activation: Activation | None) -> tuple[Exact, Any]:
+    """The output, and the derivative if it is smooth."""
+    if activation is None:
+        return z, 1.0
+    if not activation.is_smooth:
+        return np.where(z < 0, z * activation.slope if activation.slope else 0, z), 1.0
+    if activation.name == "gelu":
+        share, rate = ndtr(z.astype(np.float64)), np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
+    else:
+        linear, cubic = (1, 0) if activation.name == "silu" else np.sqrt(8 / np.pi) * _TANH_TERMS
+        share = expit(linear * z + cubic * z**3)
+        rate = share * (1 - share) * (linear + 3 * cubic * z**2)
+    return z * share, share + z * rate
 
 
 def _exact(array: Any) -> Exact:

@@ -1,26 +1,20 @@
 """Takes features out of whatever holds them, and puts new ones back."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsebn.backends.tensors import as_tensor
-from sparsebn.coo import SparseCOO, same_indices
+from sparsebn.backends.torch_arrays import as_tensor
+from sparsebn.coo import SparseCOO
+from sparsebn.coo.containers import BARE, SPARSE_COO, Container
 from sparsebn.coo.conversions.torch import sparse_like, values_of
-
-
-class Container(NamedTuple):
-    features: Callable[[Any], Tensor]
-    replace: Callable[[Any, Tensor], Any]
-    sites: Callable[[Any], Any] | None
-
 
 _SPARSE_TENSOR = Container(values_of, sparse_like, lambda x: x._indices())
 _SPCONV = Container(lambda x: x.features, lambda x, y: x.replace_feature(y), lambda x: x.indices)
 _registered = {
-    SparseCOO: Container(lambda x: as_tensor(x.values), SparseCOO.with_values, lambda x: x.indices)
+    SparseCOO: Container(lambda x: as_tensor(x.values), SPARSE_COO.replace, SPARSE_COO.sites)
 }
 
 
@@ -40,27 +34,15 @@ def register_container(
     _registered[cls] = Container(features, replace, sites)  # type: ignore[index]
 
 
-def container_of(x: Any) -> Container | None:
-    """None for a plain tensor."""
+def container_of(x: Any) -> Container:
+    if type(x) is Tensor and x.layout is torch.strided:
+        return BARE
     for cls in type(x).__mro__:
         if cls in _registered:
             return _registered[cls]
         if cls.__name__ == "SparseConvTensor":  # By name, since importing spconv takes seconds.
             return _SPCONV
     if isinstance(x, Tensor) and x.layout in (torch.strided, torch.sparse_coo):
-        return _SPARSE_TENSOR if x.is_sparse else None
+        return _SPARSE_TENSOR if x.is_sparse else BARE
     kind = f"a tensor with layout {x.layout}" if isinstance(x, Tensor) else type(x).__name__
     raise TypeError(f"expected a tensor or a known container, not {kind}: see register_container")
-
-
-def residual_features(residual: Any, x: Any) -> Tensor:
-    """The features of a residual, which must be on the sites of `x` if both have any."""
-    theirs, ours = container_of(residual), container_of(x)
-    if theirs is None:
-        return residual  # type: ignore[no-any-return]
-    if ours is not None:
-        if ours is not theirs:
-            raise TypeError(f"residual must be a tensor or a {type(x).__name__}, as x is")
-        if ours.sites and not same_indices(ours.sites(x), ours.sites(residual)):
-            raise ValueError("residual is on other sites than x, or has them in another order")
-    return theirs.features(residual)

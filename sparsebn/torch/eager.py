@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sparsebn import core
-from sparsebn.backends.interface import Reserve
+from sparsebn.backends.interface import Activation, Reserve
 from sparsebn.core.arguments import pytorch_update
 from sparsebn.torch.distributed import Peers
 
@@ -18,7 +18,7 @@ class Call(NamedTuple):
     training: bool
     momentum: float
     eps: float
-    relu: bool
+    activation: Activation | None
     steps: Tensor | None = None
     """The batches so far, for a plain average in place of `momentum`."""
     peers: Peers | None = None
@@ -31,12 +31,10 @@ class Call(NamedTuple):
 def forward(
     x: Tensor, weight: Any, bias: Any, residual: Any, call: Call
 ) -> tuple[Any, Any, Reserve]:
-    mean, variance, training, _, eps, relu, _, peers = call
-    update = pytorch_update(call.batch_weight) if training else None
-    row_major = not is_channels_last(x)
-    return core.forward(
-        x, 1, mean, variance, weight, bias, eps, update, relu, residual, None, peers, row_major
-    )
+    mean, variance, training, momentum, eps, activation, steps, peers = call
+    update = pytorch_update(momentum if steps is None else call.batch_weight) if training else None
+    parameters, row_major = (mean, variance, weight, bias), not is_channels_last(x)
+    return core.forward(x, 1, parameters, eps, update, activation, residual, None, peers, row_major)
 
 
 def is_channels_last(x: Tensor) -> bool:

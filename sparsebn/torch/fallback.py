@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules._functions import SyncBatchNorm
 
+from sparsebn.core.autograd import activate
 from sparsebn.torch.eager import Call
+from sparsebn.torch_internals import synchronized_batch_norm
 
 
 def batch_norm(x: Tensor, weight: Any, bias: Any, residual: Any, call: Call) -> Tensor:
@@ -21,7 +22,9 @@ def batch_norm(x: Tensor, weight: Any, bias: Any, residual: Any, call: Call) -> 
             x, mean, variance, weight, bias, call.training, momentum, call.eps
         )
     else:
-        y = SyncBatchNorm.apply(x, weight, bias, mean, variance, call.eps, momentum, *call.peers)
+        y = synchronized_batch_norm(
+            x, weight, bias, mean, variance, call.eps, momentum, *call.peers
+        )
     if residual is not None:
         y = (y + residual).to(x.dtype)
-    return y.relu() if call.relu else y
+    return activate(y, call.activation)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from sparsebn.backends import tensor_backend
-from sparsebn.core.arguments import checked_momentum, is_relu
+from sparsebn.core import activation_of
 from sparsebn.torch import eager, fallback, operators
-from sparsebn.torch.containers import container_of, residual_features
+from sparsebn.torch.containers import container_of
 from sparsebn.torch.eager import Call
+from sparsebn.torch_internals import dispatch_modes, is_exporting, is_transformed
 
 
 def batch_norm(
@@ -30,43 +31,31 @@ def batch_norm(
 
     In training, `running = (1 - momentum) * running + momentum * batch`, in place.
     """
-    call = Call(running_mean, running_var, training, momentum, eps, is_relu(activation))
+    call = Call(running_mean, running_var, training, momentum, eps, activation_of(activation))
     return run(input, weight, bias, residual, call, ranks=None)
 
 
 def run(input: Any, weight: Any, bias: Any, residual: Any, call: Call, ranks: range | None) -> Any:
     """Unwrap, normalize and rewrap. `ranks` are those that a layer accepts."""
-    container = None if type(input) is Tensor and not input.is_sparse else container_of(input)
-    x = input if container is None else container.features(input)
+    container = container_of(input)
+    x = container.features(input)
     if residual is not None:
-        residual = residual_features(residual, input)
+        residual = container.features_beside(input, residual, container_of(residual), "residual")
     if ranks is not None and x.dim() not in ranks:
         expected = " or ".join(f"{rank}D" for rank in ranks)
         raise ValueError(f"expected {expected} input (got {x.dim()}D input)")
-    if call.steps is None:
-        checked_momentum(call.momentum)
 
     if torch.compiler.is_compiling():
-        # In PyTorch 2.11, the public is_exporting() is true under torch.compile too.
-        ours = x.device.type in _COMPILED_DEVICES and not torch.compiler._is_exporting_flag
+        ours = x.device.type in _COMPILED_DEVICES and not is_exporting()
         y = (operators if ours else fallback).batch_norm(x, weight, bias, residual, call)
-    elif type(x) not in _PLAIN_TENSORS or tensor_backend(x.device) is None or _is_transformed():
+    elif type(x) not in _PLAIN_TENSORS or tensor_backend(x.device) is None or is_transformed():
         y = fallback.batch_norm(x, weight, bias, residual, call)
-    elif torch._C._len_torch_dispatch_stack():  # A mode that watches operators must see this one.
+    elif dispatch_modes():  # A mode that watches operators must see this one.
         y = operators.batch_norm(x, weight, bias, residual, call)
     else:
         y = eager.forward(x, weight, bias, residual, call)[0]
-    return y if container is None else container.replace(input, y)
+    return container.replace(input, y)
 
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _COMPILED_DEVICES = ("cpu", "cuda") if find_spec("triton") else ("cpu",)
-
-
-def _is_transformed() -> bool:
-    """Whether tracing, vmap or forward-mode AD needs operators that it has rules for."""
-    return (
-        torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )

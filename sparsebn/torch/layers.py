@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from sparsebn.core.arguments import is_relu
+from sparsebn.core import activation_of
 from sparsebn.torch import functional, spconv
 from sparsebn.torch.distributed import Peers, peers_in
 from sparsebn.torch.eager import Call
@@ -44,7 +44,7 @@ class Layer(_BatchNorm):
             self.training or mean is None,
             self.momentum or 0.0,
             self.eps,
-            is_relu(activation),
+            activation_of(activation),
             steps if self.momentum is None else None,
             self._peers(),
         )

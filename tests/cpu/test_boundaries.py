@@ -75,7 +75,7 @@ def run_between_guard_pages(dtypes):
                 )
                 options = {"data_layout": "NCL", "activation": "relu", "residual": residual}
                 result = check_exact(x, y_grad=y_grad, out=out, **options)
-                sb.core.backward(x, y_grad, result.reserve_space, out, out=residual)
+                sb.core.backward(x, y_grad, result.reserve_space, out=residual)
 
 
 def test_guard_pages():

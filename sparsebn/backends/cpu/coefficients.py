@@ -6,7 +6,7 @@ does not, and the centre's own rounding error goes into the intercept.
 
 from sparsebn.backends.cpu.slots import channels_to_slots, coefficient
 from sparsebn.backends.cpu.walk import Strip, Walk
-from sparsebn.backends.interface import BIAS, INVSTD, OFFSET, PIVOT, SCALE
+from sparsebn.backends.tables import BIAS, INVSTD, OFFSET, PIVOT, SCALE
 from sparsebn.jit import (
     LANES,
     Mask,

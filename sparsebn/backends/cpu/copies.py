@@ -3,7 +3,7 @@
 from math import inf
 
 from sparsebn.backends.cpu.strips import read, should_stream, storing, write
-from sparsebn.backends.cpu.walk import STREAMING, Strip, Walker, plan
+from sparsebn.backends.cpu.walk import STREAMING, Strip, Walker, walk_for
 from sparsebn.backends.interface import Layout
 from sparsebn.jit import (
     LANES,
@@ -38,7 +38,7 @@ def convert(
     largest: float,
     excess: Table,
 ) -> None:
-    walk, arguments = plan(layout, False), (source, target, largest, excess)
+    walk, arguments = walk_for(layout, False), (source, target, largest, excess)
     if should_stream(walk, target, 2):
         for_each_chunk(crew, walk.chunks, False, walker, (walk, STREAMING, _convert, arguments))
     else:

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from sparsebn.backends.interface import (
+from sparsebn.backends.tables import (
     BIAS,
     COUNT,
     INVSTD,
@@ -44,46 +44,48 @@ from sparsebn.jit import (
 _RUNNING_MEAN, _RUNNING_VARIANCE, REJECTED = range(TABLE_ROWS, CPU_TABLE_ROWS := TABLE_ROWS + 3)
 
 Parameters = tuple[Parameter, Parameter, Parameter, Parameter]
+Settings = tuple[float, float, bool, bool, float]
+"""An `Update`, with its limit."""
 Moments = tuple[Vector, Vector, Vector, Vector]
 
 
 @Kernel
 def from_batch(
     parts: Table,
+    part_count: int,
     parameters: Parameters,
     table: Table,
     report: Matrix,
     epsilon: float,
-    update: tuple[float, float, bool, bool],
-    largest: float,
+    update: Settings,
     expected: int,
 ) -> int:
     """Use the merged `parts`. Counts the channels whose statistics are NaN or above `largest`.
 
-    The running statistics are written only if that count is the one `expected`.
+    The running statistics are written only if that count is the one `expected`. A single part may
+    lie in the table itself.
     """
-    keep, take, unbiased, in_place = update
+    keep, take, unbiased, in_place, largest = update
     tracking = _is_given(parameters[0])
     rejections, channels = 0, table.shape[1]
     for channel in range(0, channels, LANES):
         lanes = channels - channel
-        count, pivot, offset, variance = _merge(parts, channel)
-        moments = splat(count), pivot, offset, variance
+        count, pivot, offset, variance = moments = _merge(parts, part_count, channel)
         invstd = _inverse_deviation(variance + epsilon)
 
         mean = pivot + offset
-        if unbiased and count > 1:
-            variance = variance * (count / (count - 1))
+        if unbiased:
+            variance = where(count > 1.0, variance * (count / (count - 1.0)), variance)
         rejected = ~(variance < inf)
         old_mean = _given(parameters[0], channel, lanes, 0.0)
         old_variance = _given(parameters[1], channel, lanes, 0.0)
         if tracking:
             mean, variance = take * mean, take * variance
-            if keep > 0:
+            if keep != 0:
                 mean, variance = mean + keep * old_mean, variance + keep * old_variance
         rejected = rejected | (magnitude(mean) > largest) | (variance > largest)
         if tracking:
-            kept = rejected | (splat(count) <= 1.0)
+            kept = rejected | (count <= 1.0)
             mean, variance = where(kept, old_mean, mean), where(kept, old_variance, variance)
         put(table, _RUNNING_MEAN, channel, mean)
         put(table, _RUNNING_VARIANCE, channel, variance)
@@ -117,23 +119,24 @@ def from_running(
 
 
 @inlined
-def _merge(parts: Table, channel: int) -> tuple[float, Vector, Vector, Vector]:
+def _merge(parts: Table, part_count: int, channel: int) -> Moments:
     """Chan's formula, with every mean taken as an offset from the first pivot."""
-    count, row = 0.0, 0
-    pivot = offset = variance = splat(0.0)
-    while row < len(parts):
-        added = parts[row + COUNT, 0]
-        part_pivot = get(parts, row + PIVOT, channel)
+    count = pivot = offset = variance = splat(0.0)
+    for row in range(0, part_count * MOMENT_ROWS, MOMENT_ROWS):
+        added, part_pivot = get(parts, row + COUNT, channel), get(parts, row + PIVOT, channel)
         part_offset = get(parts, row + OFFSET, channel)
         part_variance = get(parts, row + VARIANCE, channel)
-        if count == 0 and added > 0:
-            pivot, offset, variance = part_pivot, part_offset, part_variance
-        elif added > 0:
+        first, later = (count == 0.0) & (added > 0.0), (count > 0.0) & (added > 0.0)
+        if row > 0:
             old, new = count / (count + added), added / (count + added)
             gap = (part_pivot - pivot) + (part_offset - offset)
-            offset += new * gap
-            variance = old * variance + new * part_variance + old * new * gap * gap
-        count, row = count + added, row + MOMENT_ROWS
+            merged = old * variance + new * part_variance + old * new * gap * gap
+            offset, variance = (
+                where(later, offset + new * gap, offset),
+                where(later, merged, variance),
+            )
+        pivot, offset = where(first, part_pivot, pivot), where(first, part_offset, offset)
+        count, variance = count + added, where(first, part_variance, variance)
     return count, pivot, offset, variance
 
 

@@ -11,8 +11,9 @@ from math import inf
 
 import numpy as np
 
-from sparsebn.backends.cpu.coefficients import LINE_ROWS, fit_line, line_of
-from sparsebn.backends.cpu.gates import gated
+from sparsebn.backends.cpu.activations import Gate
+from sparsebn.backends.cpu.coefficients import LINE_ROWS, fit_line
+from sparsebn.backends.cpu.gates import Gating, gated, on_strip
 from sparsebn.backends.cpu.slots import (
     accumulate,
     channels_to_slots,
@@ -20,18 +21,9 @@ from sparsebn.backends.cpu.slots import (
     slots_to_channels,
 )
 from sparsebn.backends.cpu.strips import read
-from sparsebn.backends.cpu.walk import SUMMING, Strip, Walker, plan
-from sparsebn.backends.interface import (
-    COUNT,
-    INVSTD,
-    OFFSET,
-    PIVOT,
-    SUM_1,
-    SUM_D,
-    SUM_G,
-    SUM_GD,
-    Layout,
-)
+from sparsebn.backends.cpu.walk import SUMMING, Strip, Walker, walk_for
+from sparsebn.backends.interface import Layout
+from sparsebn.backends.tables import COUNT, INVSTD, OFFSET, PIVOT, SUM_1, SUM_D, SUM_G, SUM_GD
 from sparsebn.dtypes import PRECISIONS
 from sparsebn.jit import (
     LANES,
@@ -49,6 +41,7 @@ from sparsebn.jit import (
     get,
     inlined,
     is_narrow,
+    magnitude,
     multiply_add,
     put,
     rounded_like,
@@ -67,35 +60,37 @@ def sum_gradients(
     walker: Constant[Walker],
     work: Constant[type],
     gate_work: Constant[type | None],
+    gate: Constant[Gate],
     crew: Crew,
     layout: Layout,
     x: Values,
     y_grad: Values,
-    output: Values | None,
-    threshold: float,
+    kept: Values | None,
+    slope: float,
+    zero: float,
     table: Table,
     sums: Table,
     parameter_grads: Matrix,
     recentre: bool,
-) -> bool:
-    """Says whether `work` and the gate's dtype were wide enough."""
-    walk = plan(layout, True)
-    gate, means = zeros(gate_work, LINE_ROWS, walk.slots), zeros(work, 1, walk.slots)
+) -> int:
+    """Gives 1 if `work` or the gate's dtype was too narrow."""
+    walk = walk_for(layout, True)
+    line, means = zeros(gate_work, LINE_ROWS, walk.slots), zeros(work, 1, walk.slots)
     partial = zeros(np.float64, walk.chunks * _SUMS, walk.slots)
-    enough = fit_line(walk, table, gate)
+    enough = fit_line(walk, table, line)
     if enough:
         for channel in range(0, walk.channels, LANES):
             put(means, 0, channel, get(table, PIVOT, channel) + get(table, OFFSET, channel))
         channels_to_slots(walk, means)
-        arguments = (x, y_grad, gate, output, threshold, means, partial)
+        arguments = (x, y_grad, (gate, line, kept, slope, zero), means, partial)
         for_each_chunk(crew, walk.chunks, False, walker, (walk, SUMMING, _sum_strip, arguments))
         slots_to_channels(walk, partial, _SUMS)
         count = float(layout[0] * layout[2])
         enough = _finish_sums(table, means, partial, count, sums, parameter_grads, recentre)
-    free(gate)
+    free(line)
     free(means)
     free(partial)
-    return enough
+    return not enough
 
 
 @inlined
@@ -103,18 +98,16 @@ def _sum_strip(
     strip: Strip,
     x: Values,
     y_grad: Values,
-    gate_line: Matrix | None,
-    output: Values | None,
-    threshold: float,
+    gating: Gating,
     means: Matrix,
     partial: Table,
 ) -> None:
     mean = coefficient(means, 0, strip)
-    gate = line_of(gate_line, strip) if gate_line is not None else None
+    gate = on_strip(strip, *gating)
     sum_d = sum_g = sum_gd = sum_gg = full_like(mean, 0.0)
     for step in range(strip.steps):
         value = read(x, strip, step)
-        g = gated(strip, step, value, y_grad, gate, output, threshold)
+        g = gated(strip, step, value, y_grad, *gate)
         d = first_lanes(value - mean, strip.lanes)
         sum_d += d
         sum_g += g
@@ -151,6 +144,7 @@ def _finish_sums(
             left = gg - g * g - 2.0 * (gd * invstd) * (gd * invstd)
             noise = gg * (max(count, table[COUNT, 0]) * _FLOAT32_NOISE)
             sure = (noise <= left) & (left < inf) & (invstd < _MAX_FLOAT32_INVSTD)
+            sure = sure & (magnitude(d) < inf)
             doubts += count_true(~sure, channels - channel)
         put(sums, SUM_1, channel, splat(count))
         put(sums, SUM_D, channel, d)

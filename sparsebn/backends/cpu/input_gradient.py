@@ -3,6 +3,7 @@
 x_grad = scale * invstd * (g - sum(g) / n - d * invstd**2 * sum(g * d) / n)
 """
 
+from sparsebn.backends.cpu.activations import Gate
 from sparsebn.backends.cpu.coefficients import (
     CENTRE,
     INTERCEPT,
@@ -14,21 +15,12 @@ from sparsebn.backends.cpu.coefficients import (
     out_of_reach,
     too_large,
 )
-from sparsebn.backends.cpu.gates import gated
+from sparsebn.backends.cpu.gates import Gating, gated, on_strip
 from sparsebn.backends.cpu.slots import channels_to_slots, coefficient
 from sparsebn.backends.cpu.strips import read, should_stream, storing, write
-from sparsebn.backends.cpu.walk import STREAMING, Strip, Walk, Walker, plan
-from sparsebn.backends.interface import (
-    INVSTD,
-    OFFSET,
-    PIVOT,
-    SCALE,
-    SUM_1,
-    SUM_D,
-    SUM_G,
-    SUM_GD,
-    Layout,
-)
+from sparsebn.backends.cpu.walk import STREAMING, Strip, Walk, Walker, walk_for
+from sparsebn.backends.interface import Layout
+from sparsebn.backends.tables import INVSTD, OFFSET, PIVOT, SCALE, SUM_1, SUM_D, SUM_G, SUM_GD
 from sparsebn.jit import (
     LANES,
     Constant,
@@ -53,38 +45,37 @@ _GAIN = LINE_ROWS
 
 
 @Kernel
-def propagate(
+def input_gradient(
     walker: Constant[Walker],
     work: Constant[type],
     gate_work: Constant[type | None],
+    gate: Constant[Gate],
     frozen: Constant[bool],
     crew: Crew,
     layout: Layout,
     x: Values,
     y_grad: Values,
-    output: Values | None,
-    threshold: float,
+    kept: Values | None,
+    slope: float,
+    zero: float,
     table: Table,
     sums: Table,
     x_grad: Values,
     residual_grad: Values | None,
-) -> bool:
-    """Says whether the dtypes were wide enough. If not, nothing was written.
-
-    With `frozen` statistics, `sums` is not read.
-    """
-    walk = plan(layout, False)
-    gate, trend = zeros(gate_work, LINE_ROWS, walk.slots), zeros(work, _GAIN + 1, walk.slots)
-    fits = fit_line(walk, table, gate) and _fit_trend(walk, table, sums, frozen, trend)
-    visit = _propagate_strip
-    arguments = (x, y_grad, gate, output, threshold, trend, frozen, x_grad, residual_grad)
+) -> int:
+    """Gives 1, with nothing written, if a dtype is too narrow. `frozen` leaves `sums` unread."""
+    walk = walk_for(layout, False)
+    line, trend = zeros(gate_work, LINE_ROWS, walk.slots), zeros(work, _GAIN + 1, walk.slots)
+    fits = fit_line(walk, table, line) and _fit_trend(walk, table, sums, frozen, trend)
+    visit, gating = _gradient_strip, (gate, line, kept, slope, zero)
+    arguments = (x, y_grad, gating, trend, frozen, x_grad, residual_grad)
     if fits and should_stream(walk, x_grad, 3) and should_stream(walk, residual_grad, 3):
         for_each_chunk(crew, walk.chunks, True, walker, (walk, STREAMING, visit, arguments))
     elif fits:
         for_each_chunk(crew, walk.chunks, True, walker, (walk, storing(x_grad), visit, arguments))
-    free(gate)
+    free(line)
     free(trend)
-    return fits
+    return not fits
 
 
 @inlined
@@ -114,23 +105,21 @@ def _fit_trend(walk: Walk, table: Table, sums: Table, frozen: bool, trend: Matri
 
 
 @inlined
-def _propagate_strip(
+def _gradient_strip(
     strip: Strip,
     x: Values,
     y_grad: Values,
-    gate_line: Matrix | None,
-    output: Values | None,
-    threshold: float,
+    gating: Gating,
     trend: Matrix,
     frozen: bool,
     x_grad: Values,
     residual_grad: Values | None,
 ) -> None:
-    gate = line_of(gate_line, strip) if gate_line is not None else None
+    gate = on_strip(strip, *gating)
     line, gain = line_of(trend, strip), coefficient(trend, _GAIN, strip)
     for step in range(strip.steps):
         value = read(x, strip, step)
-        g = gated(strip, step, value, y_grad, gate, output, threshold)
+        g = gated(strip, step, value, y_grad, *gate)
         if residual_grad is not None:
             write(residual_grad, strip, step, g)
         # Frozen statistics leave x out altogether: a zero slope would let its NaN in.

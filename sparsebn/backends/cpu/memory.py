@@ -1,13 +1,15 @@
 """Memory for outputs. Faulting in fresh pages takes longer than normalizing into them.
 
-malloc keeps freed blocks only up to 32 MB, so the last few larger ones are kept here. They are
-marked as free for the system, which takes them back whenever it is short of memory.
+malloc hands large freed blocks back to the system, so a few of NumPy's outputs are kept here for
+the next call. Tensors always own their memory, since PyTorch may resize, free or share it.
 """
 
+import ctypes
 import mmap
 import weakref
 from collections import deque
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,16 +18,12 @@ from numpy.typing import NDArray
 from sparsebn.backends.interface import Array
 from sparsebn.jit import CACHE_LINE, Kernel, Values, address
 
-MIN_PLACED_BYTES = 1 << 16
+MIN_PLACED_BYTES, MIN_HUGE_BYTES = 1 << 16, 4 << 20
+MIN_SPARE_BYTES, MAX_SPARE_BYTES = 1 << 20, 384 << 20
 
-_KEPT_SIZES = range(16 << 20, 1 << 30) if hasattr(mmap, "MADV_FREE") else range(0)
-_PAGE, _HUGE_PAGE = 4096, 2 << 20
+_PAGE, _MIN_RECLAIMABLE_BYTES = 4096, 32 << 20
 
-_spares: deque[mmap.mmap] = deque(maxlen=4)
-
-# glibc returns a freed block to the system until it has seen a larger one freed. Showing it the
-# largest that it counts, untouched, stops every step of a loop from faulting its outputs in anew.
-np.empty(31 << 20, np.uint8)
+_spares: deque[NDArray[np.uint8]] = deque(maxlen=4)
 
 
 def placed_beside(array: Array, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -34,50 +32,68 @@ def placed_beside(array: Array, dtype: np.dtype[Any]) -> NDArray[Any]:
     A processor compares only that part of two addresses at first. With the output further on,
     loads would wait for earlier stores that merely look alike.
     """
-    size = array.nbytes // array.itemsize * dtype.itemsize + _PAGE
-    buffer = _kept(size) if size in _KEPT_SIZES else np.empty(size, np.uint8)
+    size = array.size * dtype.itemsize + _PAGE
+    buffer = _lent(size) if MIN_SPARE_BYTES <= size <= MAX_SPARE_BYTES else _allocate(size)
     return np.ndarray(array.shape, dtype, buffer, _offset["float32", "float32"](array, buffer))
 
 
+def ask_for_huge_pages(start: int, size: int) -> None:
+    """As NumPy does for its large arrays: a fault then brings in 2 MB rather than 4 kB."""
+    _advise(start, size, "MADV_HUGEPAGE")
+
+
+def _advise(start: int, size: int, advice: str) -> None:
+    if hasattr(mmap, advice):
+        gap = -start % mmap.PAGESIZE
+        pages = ctypes.c_void_p(start + gap), ctypes.c_size_t((size - gap) & -mmap.PAGESIZE)
+        _c_library().madvise(*pages, getattr(mmap, advice))
+
+
+@cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 @Kernel
-def _offset(array: Values, buffer: Values) -> Any:
+def _offset(array: Values, buffer: Values) -> int:
     """Compiled, for any dtype, only because `array.ctypes.data` takes a microsecond."""
     start = (address(array) - 2 * CACHE_LINE) & -CACHE_LINE
-    return (start - address(buffer)) % _PAGE
+    return (start - address(buffer)) % _PAGE  # type: ignore[no-any-return]
 
 
-def _kept(size: int) -> NDArray[np.uint8]:
-    block = _take_spare(size) or _map(size)
-    buffer = np.frombuffer(block, np.uint8, size)
-    # Every view of the output holds `buffer`, so the block is idle once `buffer` is gone.
+def _allocate(size: int) -> NDArray[np.uint8]:
+    try:
+        return np.empty(size, np.uint8)
+    except MemoryError:
+        _spares.clear()
+        return np.empty(size, np.uint8)
+
+
+def _lent(size: int) -> NDArray[np.uint8]:
+    """A buffer whose block becomes a spare once no view of the buffer is left."""
+    block = _take_spare(size)
+    buffer = np.frombuffer(block.data, np.uint8, size)
     weakref.finalize(buffer, _keep, block).atexit = False
     return buffer
 
 
-def _take_spare(size: int) -> mmap.mmap | None:
-    for block in reversed(_spares.copy()):
-        if size <= len(block) <= 2 * size:
-            with suppress(ValueError):  # Another thread was faster.
-                _spares.remove(block)
+def _take_spare(size: int) -> NDArray[np.uint8]:
+    with suppress(IndexError):  # Another thread was faster.
+        for _ in range(len(_spares)):
+            block = _spares.pop()
+            if size <= len(block) <= 2 * size:
                 return block
-    with suppress(IndexError):
-        _spares.popleft()
-    return None
-
-
-def _map(size: int) -> mmap.mmap:
+            _spares.appendleft(block)
     # Row counts vary from step to step, and room that is never touched costs nothing.
-    roomy = (size + size // 4) // _HUGE_PAGE * _HUGE_PAGE
-    try:
-        block = mmap.mmap(-1, roomy, mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise MemoryError(f"cannot allocate {size:,} bytes for the output") from error
-    with suppress(AttributeError, OSError):  # Only Linux has huge pages, and may have them off.
-        block.madvise(mmap.MADV_HUGEPAGE)
-    return block
+    with suppress(MemoryError):
+        return np.empty(size + size // 8, np.uint8)
+    return _allocate(size)
 
 
-def _keep(block: mmap.mmap) -> None:
-    with suppress(OSError):
-        block.madvise(mmap.MADV_FREE)
-        _spares.append(block)
+def _keep(block: NDArray[np.uint8]) -> None:
+    if len(block) >= _MIN_RECLAIMABLE_BYTES:  # The system may take it back when it is short.
+        _advise(block.ctypes.data, len(block), "MADV_FREE")
+    _spares.append(block)
+    with suppress(IndexError):
+        while sum(map(len, _spares.copy())) > MAX_SPARE_BYTES:
+            _spares.popleft()

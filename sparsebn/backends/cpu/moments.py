@@ -16,8 +16,9 @@ from sparsebn.backends.cpu.slots import (
     slots_to_channels,
 )
 from sparsebn.backends.cpu.strips import read
-from sparsebn.backends.cpu.walk import SUMMING, Strip, Walker, plan
-from sparsebn.backends.interface import COUNT, OFFSET, PIVOT, VARIANCE, Layout
+from sparsebn.backends.cpu.walk import SUMMING, Strip, Walker, walk_for
+from sparsebn.backends.interface import Layout
+from sparsebn.backends.tables import COUNT, OFFSET, PIVOT, VARIANCE
 from sparsebn.jit import (
     LANES,
     Constant,
@@ -37,6 +38,7 @@ from sparsebn.jit import (
     magnitude,
     multiply_add,
     put,
+    splat,
     store,
     where,
     zeros,
@@ -62,16 +64,17 @@ def measure(
     moments: Table,
     attempt: int,
 ) -> int:
-    """Fill `moments`, at first zeros, and count the channels that need another attempt.
+    """Fill `moments`, and count the channels that need another attempt.
 
     Those are left with a COUNT of 0. Attempts after the first work in float64.
     """
-    walk = plan(layout, True)
+    walk = walk_for(layout, True)
     pivots, sums = zeros(work, 1, walk.slots), zeros(np.float64, walk.chunks * _SUMS, walk.slots)
     if attempt == 0:
         _sample_pivots(layout, x, pivots)
     for channel in range(0, walk.channels, LANES):
         if attempt == 0:
+            put(moments, COUNT, channel, splat(0.0))
             put(moments, PIVOT, channel, get(pivots, 0, channel))
         else:
             put(pivots, 0, channel, get(moments, PIVOT, channel))

@@ -1,8 +1,9 @@
-"""The second forward pass: each value along its channel's line, then the residual and the ReLU."""
+"""The second forward pass: each value along its channel's line, the residual, the activation."""
 
-from sparsebn.backends.cpu.coefficients import LINE_ROWS, along, fit_line, line_of
+from sparsebn.backends.cpu.activations import Function
+from sparsebn.backends.cpu.coefficients import LINE_ROWS, Line, along, fit_line, line_of
 from sparsebn.backends.cpu.strips import read, should_stream, storing, write
-from sparsebn.backends.cpu.walk import STREAMING, Strip, Walker, plan
+from sparsebn.backends.cpu.walk import STREAMING, Strip, Walker, walk_for
 from sparsebn.backends.interface import Layout
 from sparsebn.jit import (
     Constant,
@@ -11,11 +12,11 @@ from sparsebn.jit import (
     Matrix,
     Table,
     Values,
+    Vector,
     for_each_chunk,
     free,
     inlined,
     rounded_like,
-    where,
     zeros,
 )
 
@@ -24,34 +25,49 @@ from sparsebn.jit import (
 def normalize(
     walker: Constant[Walker],
     work: Constant[type],
-    relu: Constant[bool],
+    function: Constant[Function],
     crew: Crew,
     layout: Layout,
     x: Values,
     table: Table,
     residual: Values | None,
     out: Values,
-) -> bool:
-    """Says whether `work` was wide enough. If not, nothing was written."""
-    walk = plan(layout, False)
+    slope: float,
+) -> int:
+    """Gives 1, with nothing written, if `work` is too narrow."""
+    walk = walk_for(layout, False)
     line = zeros(work, LINE_ROWS, walk.slots)
     fits = fit_line(walk, table, line)
-    visit, arguments = _normalize_strip, (x, line, residual, out, relu)
+    visit, arguments = _normalize_strip, (x, line, residual, out, function, slope)
     if fits and should_stream(walk, out, 2):
         for_each_chunk(crew, walk.chunks, True, walker, (walk, STREAMING, visit, arguments))
     elif fits:
         for_each_chunk(crew, walk.chunks, True, walker, (walk, storing(out), visit, arguments))
     free(line)
-    return fits
+    return not fits
 
 
 @inlined
 def _normalize_strip(
-    strip: Strip, x: Values, line: Matrix, residual: Values | None, out: Values, relu: bool
+    strip: Strip,
+    x: Values,
+    line: Matrix,
+    residual: Values | None,
+    out: Values,
+    function: Function,
+    slope: float,
 ) -> None:
     coefficients = line_of(line, strip)
     for step in range(strip.steps):
-        y = along(coefficients, read(x, strip, step))
-        if residual is not None:  # A float64 residual is added in float64.
-            y = rounded_like(y + read(residual, strip, step), line)
-        write(out, strip, step, where(y < 0.0, 0.0, y) if relu else y)
+        z = before_activation(strip, step, read(x, strip, step), coefficients, residual)
+        write(out, strip, step, function(z, slope))
+
+
+@inlined
+def before_activation(
+    strip: Strip, step: int, x: Vector, line: Line, residual: Values | None
+) -> Vector:
+    z = along(line, x)
+    if residual is not None:  # A float64 residual is added in float64.
+        z = rounded_like(z + read(residual, strip, step), z)
+    return z

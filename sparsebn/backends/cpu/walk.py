@@ -70,7 +70,7 @@ def walker_for(layout: Layout) -> Walker:
 
 
 @inlined
-def plan(layout: Layout, summing: bool) -> Walk:
+def walk_for(layout: Layout, summing: bool) -> Walk:
     outer, channels, inner = layout
     period = channels * inner
     size = outer * period

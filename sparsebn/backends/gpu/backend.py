@@ -16,11 +16,7 @@ from sparsebn.backends.gpu.normalize import normalize
 from sparsebn.backends.gpu.statistics import Source, from_batch, measure
 from sparsebn.backends.gpu.tiles import plan
 from sparsebn.backends.interface import (
-    MOMENT_ROWS,
     NO_UPDATE,
-    REPORT_ROWS,
-    SUM_ROWS,
-    TABLE_ROWS,
     Array,
     Gate,
     Layout,
@@ -28,7 +24,8 @@ from sparsebn.backends.interface import (
     Update,
     largest_statistic,
 )
-from sparsebn.backends.tensors import Tensors
+from sparsebn.backends.tables import MOMENT_ROWS, REPORT_ROWS, SUM_ROWS, TABLE_ROWS
+from sparsebn.backends.torch_arrays import Tensors
 from sparsebn.dtypes import Precision, precision_of
 
 # 256 threads give each 16 bytes of a 16-bit tile. Left to itself, ptxas spills to save registers.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from sparsebn.backends.interface import Array
-from sparsebn.backends.tensors import as_tensor
+from sparsebn.backends.torch_arrays import as_tensor
 from sparsebn.coo.conversions.torch import lightest
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsebn.backends.interface import Array
-from sparsebn.backends.tensors import as_tensor
+from sparsebn.backends.torch_arrays import as_tensor
 from sparsebn.coo.casting import as_numpy
 
 

@@ -1,6 +1,6 @@
 """How a backend holds the PyTorch tensors of one device."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,20 +8,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsebn.backends import graph
-from sparsebn.backends.cpu.arrays import NumpyArrays
-from sparsebn.backends.interface import Array, Order, Overlap, Recorder, order_by_strides
+from sparsebn.backends.arrays import Overlap, order_by_strides
+from sparsebn.backends.interface import Array, Order, Parameters
+from sparsebn.backends.numpy_arrays import NumpyArrays
 from sparsebn.dtypes import Precision, dtype_name
 
 _NUMPY = NumpyArrays()
 _CPU = torch.device("cpu")
-_PLAIN = frozenset((torch.float32, torch.float64))
 _STRIDED = torch.strided
 
 
-class Tensors:
+class TorchArrays:
     def __init__(self, device: torch.device) -> None:
         self.device = device
+
+    def traits(self, x: Any, residual: Any, parameters: Parameters) -> Hashable:
+        shape = x.shape
+        found: list[Hashable] = [*shape][1:]
+        try:
+            for tensor in (x, residual, *parameters):
+                if tensor is None:
+                    found.append(None)
+                elif tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg():
+                    size = shape if tensor is x else tensor.shape
+                    found += tensor.dtype, tensor.device, size if len(size) < 2 else size == shape
+                else:
+                    return None
+        except (AttributeError, RuntimeError):  # Not a tensor, or one without strides.
+            return None
+        return tuple(found)
 
     def adopt(self, array: Any, role: str) -> Array:
         if isinstance(array, Tensor) and self._is_addressable(array):
@@ -57,27 +72,19 @@ class Tensors:
         torch.autograd.graph.increment_version(tensor)  # Autograd cannot see a kernel's writes.
         return _detached(tensor)
 
-    def are_plain(self, vectors: Sequence[Any], channels: int, written: bool) -> bool:
-        shape = (channels,)
-        for vector in vectors:
-            if vector is not None and not (
-                isinstance(vector, Tensor)
-                and self._is_addressable(vector)
-                and vector.shape == shape
-                and vector.dtype in _PLAIN
-                and vector.is_contiguous()
-            ):
-                return False
-        return True
+    def as_parameter(self, vector: Array) -> Array:
+        if vector.dtype not in (torch.float32, torch.float64):
+            narrow = vector.itemsize < 4 and vector.is_floating_point()
+            vector = vector.detach().to(torch.float32 if narrow else torch.float64)
+        return vector if vector.is_contiguous() else vector.detach().contiguous()
 
-    def recorder(self, x: Array, scale: Any, bias: Any, residual: Any) -> Recorder | None:
-        tracked = torch.is_grad_enabled() and (
+    def needs_gradient(self, x: Array, scale: Any, bias: Any, residual: Any) -> bool:
+        return torch.is_grad_enabled() and (
             x.requires_grad
             or getattr(scale, "requires_grad", False)
             or getattr(bias, "requires_grad", False)
             or getattr(residual, "requires_grad", False)
         )
-        return graph.record if tracked else None
 
     def release(self, array: Array) -> Array:
         return array
@@ -94,6 +101,8 @@ class Tensors:
         return _detached(array).contiguous()
 
     def empty_like(self, array: Array, dtype: Any) -> Array:
+        if dtype is array.dtype and array.is_contiguous():
+            return torch.empty_like(array)
         return array.new_empty(array.shape, dtype=dtype)
 
     def dtype_for(self, precision: Precision) -> Any:

@@ -1,22 +1,32 @@
-"""How the CPU backend holds NumPy arrays."""
+"""How a backend holds NumPy arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from sparsebn.backends.cpu.copies import convert
-from sparsebn.backends.cpu.memory import MIN_PLACED_BYTES, placed_beside
-from sparsebn.backends.cpu.passes import CpuPasses
-from sparsebn.backends.cpu.walk import walker_for
-from sparsebn.backends.interface import Array, Order, Overlap, Recorder, order_by_strides
+from sparsebn.backends.arrays import Overlap, order_by_strides
+from sparsebn.backends.interface import Array, Order, Parameters
 from sparsebn.dtypes import FLOAT32, FLOAT64, Precision, numpy_dtype
-from sparsebn.jit import thread_limit
 
 _PLAIN = frozenset((FLOAT32, FLOAT64))
 
 
 class NumpyArrays:
+    def traits(self, x: Any, residual: Any, parameters: Parameters) -> Hashable:
+        if type(x) is not np.ndarray:
+            return None
+        found: list[Hashable] = [x.dtype, x.shape[1:], x.flags.c_contiguous]
+        for array in (residual, *parameters):
+            if array is None:
+                found.append(None)
+            elif type(array) is np.ndarray:
+                shape = array.shape if array.ndim < 2 else array.shape == x.shape
+                found += array.dtype, shape, array.flags.num
+            else:
+                return None
+        return tuple(found)
+
     def adopt(self, array: Any, role: str) -> Array:
         if type(array) is np.ndarray:
             return array
@@ -24,9 +34,19 @@ class NumpyArrays:
             raise TypeError(f"{role} is a masked array, whose mask would be ignored: drop it first")
         if getattr(getattr(array, "device", None), "type", "cpu") != "cpu":
             raise ValueError(f"{role} is on {array.device} but the values are on the CPU")
+        if hasattr(array, "xyz"):
+            raise TypeError(f"{role} is a PointCloud: pass its features(names), or use a Scaler")
         if hasattr(array, "nnz"):
             raise TypeError(f"{role} is a {type(array).__name__}, but must be a dense array")
-        return np.asarray(array)
+        try:
+            adopted = np.asarray(array)
+        except ValueError as error:
+            raise ValueError(f"{role} is not an array of numbers: {error}") from None
+        if adopted.dtype == object and hasattr(array, "columns"):
+            raise TypeError(
+                f"{role} has columns that are not numbers: select some, or use a Scaler"
+            )
+        return adopted
 
     adopt_vector = adopt_table = adopt
 
@@ -39,21 +59,11 @@ class NumpyArrays:
             raise ValueError(f"{role} is written to, but it is broadcast along an axis")
         return self.adopt(array, role)
 
-    def are_plain(self, vectors: Sequence[Any], channels: int, written: bool) -> bool:
-        shape = (channels,)
-        for vector in vectors:
-            if vector is not None and not (
-                type(vector) is np.ndarray
-                and vector.shape == shape
-                and vector.dtype in _PLAIN
-                and vector.flags.c_contiguous
-            ):
-                return False
-        mean, variance = vectors[0], vectors[1]
-        return not written or mean is None or (mean.flags.writeable and variance.flags.writeable)
+    def as_parameter(self, vector: Array) -> Array:
+        return np.ascontiguousarray(vector, vector.dtype if vector.dtype in _PLAIN else FLOAT64)
 
-    def recorder(self, x: Array, scale: Any, bias: Any, residual: Any) -> Recorder | None:
-        return None
+    def needs_gradient(self, x: Array, scale: Any, bias: Any, residual: Any) -> bool:
+        return False
 
     def release(self, array: Array) -> Array:
         return array
@@ -73,11 +83,7 @@ class NumpyArrays:
         return packed
 
     def empty_like(self, array: Array, dtype: Any) -> Array:
-        if not dtype.isnative:
-            dtype = dtype.newbyteorder()
-        if array.nbytes < MIN_PLACED_BYTES:
-            return np.empty(array.shape, dtype)
-        return placed_beside(array, dtype)
+        return np.empty(array.shape, dtype if dtype.isnative else dtype.newbyteorder())
 
     def dtype_for(self, precision: Precision) -> Any:
         return numpy_dtype(precision.name)
@@ -93,25 +99,6 @@ class NumpyArrays:
         if _footprint(first) == _footprint(second):
             return Overlap.EXACT
         return Overlap.PARTIAL if np.shares_memory(first, second) else Overlap.NONE
-
-
-class NumpyBackend(NumpyArrays, CpuPasses):
-    thread_limit = staticmethod(thread_limit)
-
-    def pack(self, array: Array) -> Array:
-        packed = self.packed_quickly(array, array.strides) if array.dtype.isnative else None
-        return super().pack(array) if packed is None else packed
-
-    def converted(self, array: Array, precision: Precision) -> Array | None:
-        """A packed array of floats in another precision, or None if that may not hold them."""
-        target, excess = self.empty_like(array, self.dtype_for(precision)), np.zeros((1, 1))
-        layout = (1, 1, array.size)
-        kernel = convert[walker_for(layout), array.dtype, target.dtype]
-        kernel(self.crew(array.size), layout, array, target, precision.largest, excess)
-        return None if excess[0, 0] else target
-
-    def as_plain(self, vector: Array) -> Array:
-        return np.ascontiguousarray(vector, vector.dtype if vector.dtype in _PLAIN else FLOAT64)
 
 
 def _footprint(array: Array) -> tuple[Any, ...]:

@@ -1,0 +1,69 @@
+"""One compiled call for each direction. The passes come as addresses, so none is compiled twice.
+
+Each driver runs the usual case, in which float32 is enough. It gives 0 once that is done, and
+otherwise says where the passes have to take over one at a time.
+"""
+
+import numpy as np
+
+from sparsebn.backends.cpu.finalize import Parameters, Settings
+from sparsebn.backends.interface import Layout
+from sparsebn.backends.tables import SUM_ROWS
+from sparsebn.jit import Crew, Kernel, Matrix, Table, Values, call, free, zeros
+
+FROM_THE_START, FROM_THE_LAST_PASS = 1, 2
+
+Passes = tuple[int, int, int]
+
+
+@Kernel
+def forward(
+    passes: Passes,
+    crew: Crew,
+    layout: Layout,
+    x: Values,
+    residual: Values,
+    y: Values,
+    parameters: Parameters,
+    table: Table,
+    report: Matrix,
+    epsilon: float,
+    update: Settings,
+    slope: float,
+) -> int:
+    """Without a `measure`, the statistics are the running ones."""
+    measure, finalize, normalize = passes
+    if measure == 0:
+        if call(finalize, parameters, table, report, epsilon, False):
+            return FROM_THE_START
+    elif call(measure, crew, layout, x, table, 0) or call(
+        finalize, table, 1, parameters, table, report, epsilon, update, 0
+    ):
+        return FROM_THE_START
+    return FROM_THE_LAST_PASS if call(normalize, crew, layout, x, table, residual, y, slope) else 0
+
+
+@Kernel
+def backward(
+    passes: tuple[int, int],
+    crew: Crew,
+    layout: Layout,
+    x: Values,
+    y_grad: Values,
+    kept: Values,
+    slope: float,
+    zero: float,
+    table: Table,
+    recentre: bool,
+    parameter_grads: Matrix,
+    x_grad: Values,
+    residual_grad: Values,
+) -> int:
+    sum_gradients, input_gradient = passes
+    sums = zeros(np.float64, SUM_ROWS, layout[1])
+    inputs = crew, layout, x, y_grad, kept, slope, zero, table, sums
+    failed = call(sum_gradients, *inputs, parameter_grads, recentre) or call(
+        input_gradient, *inputs, x_grad, residual_grad
+    )
+    free(sums)
+    return FROM_THE_START if failed else 0

@@ -1,0 +1,189 @@
+"""Picks each pass's kernel for a signature: in float32 first, then in float64 if need be."""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from sparsebn.backends.cpu import drivers
+from sparsebn.backends.cpu.activations import FORMULAS
+from sparsebn.backends.cpu.finalize import CPU_TABLE_ROWS, from_batch, from_running
+from sparsebn.backends.cpu.gradient_sums import sum_gradients
+from sparsebn.backends.cpu.input_gradient import input_gradient
+from sparsebn.backends.cpu.moments import measure
+from sparsebn.backends.cpu.normalize import normalize
+from sparsebn.backends.cpu.walk import Walker, walker_for
+from sparsebn.backends.interface import (
+    NO_UPDATE,
+    Array,
+    Layout,
+    Parameters,
+    Peers,
+    Reserve,
+    Signature,
+    Update,
+)
+from sparsebn.backends.passes import MIN_FLOAT32_EPSILON, Backend, Plan
+from sparsebn.backends.tables import REPORT_ROWS, SUM_ROWS
+from sparsebn.dtypes import PRECISIONS
+from sparsebn.jit import Crew
+
+_NARROW_FIRST, _WIDE = (np.float32, np.float64), (np.float64,)
+_ANY = ("float32",)  # A driver only passes addresses on.
+
+
+class CpuPlan(Plan):
+    def __init__(self, backend: Backend, signature: Signature, crew: Callable[[int], Crew]) -> None:
+        super().__init__(backend, signature)
+        activation = signature.activation
+        self.crew, self.formula = crew, FORMULAS[activation and activation.name]
+        self.slope = activation.slope if activation else 0.0
+        self.zero = PRECISIONS[signature.y].largest_zero
+        self.works = _WIDE if signature.is_wide else _NARROW_FIRST
+        self.gate_works = self.works if activation and signature.kept != "y" else (None,)
+        self.kept = {None: None, "y": signature.y, "residual": signature.residual}[signature.kept]
+        self.forward_kernels = cache(self._forward_kernels)
+        self.backward_kernels = cache(self._backward_kernels)
+
+    def forward(
+        self,
+        x: Array,
+        layout: Layout,
+        parameters: Parameters,
+        epsilon: float,
+        update: Update | None,
+        residual: Array | None,
+        y: Array,
+        peers: Peers | None,
+    ) -> tuple[Array, Array]:
+        outer, channels, inner = layout
+        size, left = outer * channels * inner, drivers.FROM_THE_START
+        if size and peers is None:
+            settings, measured = NO_UPDATE, None
+            if update is not None:
+                settings = *update[:4], update.limit(parameters, self.precision)  # type: ignore[assignment]
+                measured = self.works[0] if epsilon >= MIN_FLOAT32_EPSILON else np.float64
+            driver, passes = self.forward_kernels(walker_for(layout), measured)
+            table = np.empty((CPU_TABLE_ROWS, channels))
+            report = np.empty((REPORT_ROWS, channels), self.precision.statistics)
+            operands = x, residual, y, parameters, table, report
+            left = driver(passes, self.crew(size), layout, *operands, epsilon, settings, self.slope)
+        if left == drivers.FROM_THE_START:
+            return super().forward(x, layout, parameters, epsilon, update, residual, y, peers)
+        if left == drivers.FROM_THE_LAST_PASS:
+            self.normalize(x, layout, table, residual, y)
+        return table, report
+
+    def backward(
+        self,
+        reserve: Reserve,
+        table: Array,
+        x: Array,
+        y_grad: Array,
+        kept: Array | None,
+        for_parameters: bool,
+        x_grad: Array | None,
+        residual_grad: Array | None,
+    ) -> Array | None:
+        outer, channels, inner = layout = reserve.layout
+        from_batch = reserve.batch_statistics
+        if x_grad is not None and reserve.peers is None and (from_batch or for_parameters):
+            walker, crew = walker_for(layout), self.crew(outer * channels * inner)
+            driver, passes = self.backward_kernels(walker, from_batch, y_grad.dtype, x_grad.dtype)
+            grads = np.empty((2, channels), self.precision.statistics)
+            inputs = crew, layout, x, y_grad, kept, self.slope, self.zero, table
+            if not driver(passes, *inputs, from_batch, grads, x_grad, residual_grad):
+                return grads
+        outputs = for_parameters, x_grad, residual_grad
+        return super().backward(reserve, table, x, y_grad, kept, *outputs)
+
+    def normalize(
+        self, x: Array, layout: Layout, table: Array, residual: Array | None, y: Array
+    ) -> None:
+        for work in self.works:
+            kernel = normalize[self._normalizing(walker_for(layout), work)]
+            if not kernel(self._crew_for(layout), layout, x, table, residual, y, self.slope):
+                break
+
+    def gradient_sums(
+        self,
+        x: Array,
+        layout: Layout,
+        table: Array,
+        y_grad: Array,
+        kept: Array | None,
+        recentre: bool,
+    ) -> tuple[Array, Array]:
+        inputs = self._crew_for(layout), layout, x, y_grad, kept, self.slope, self.zero, table
+        sums = np.empty((SUM_ROWS, layout[1]))
+        grads = np.empty((2, layout[1]), self.precision.statistics)
+        for gate_work in self.gate_works:
+            variant = self._summing(walker_for(layout), np.float64, gate_work, y_grad.dtype)
+            if not sum_gradients[variant](*inputs, sums, grads, recentre):
+                break
+        return sums, grads
+
+    def input_gradient(
+        self,
+        x: Array,
+        layout: Layout,
+        table: Array,
+        y_grad: Array,
+        kept: Array | None,
+        sums: Array | None,
+        x_grad: Array,
+        residual_grad: Array | None,
+    ) -> None:
+        inputs = self._crew_for(layout), layout, x, y_grad, kept, self.slope, self.zero, table
+        frozen, dtypes = sums is None, (y_grad.dtype, x_grad.dtype)
+        # The gate widens last, since it must be the forward's.
+        for gate_work, work in product(self.gate_works, self._gradient_works(x_grad.dtype)):
+            variant = self._spreading(walker_for(layout), work, gate_work, frozen, *dtypes)
+            outputs = x_grad, residual_grad
+            if not input_gradient[variant](*inputs, table if frozen else sums, *outputs):
+                break
+
+    def _forward_kernels(self, walker: Walker, measured: type | None) -> tuple[Any, Any]:
+        """The driver and its passes. `measured` is the moments' dtype, or None in inference."""
+        statistics = self.precision.statistics
+        passes = (
+            measure.address((walker, measured, self.signature.x)) if measured else 0,
+            (from_batch if measured else from_running).address(statistics),
+            normalize.address(self._normalizing(walker, self.works[0])),
+        )
+        return drivers.forward[*_ANY * 3, statistics], passes
+
+    def _backward_kernels(
+        self, walker: Walker, from_batch: bool, y_grad: Any, x_grad: Any
+    ) -> tuple[Any, Any]:
+        narrow = self.precision.statistics.itemsize == 4 and y_grad.itemsize <= 4
+        summed = np.float32 if narrow and self.signature.x != "float32" else np.float64
+        work, gate_work = self._gradient_works(x_grad)[0], self.gate_works[0]
+        spreading = self._spreading(walker, work, gate_work, not from_batch, y_grad, x_grad)
+        passes = (
+            sum_gradients.address(self._summing(walker, summed, gate_work, y_grad)),
+            input_gradient.address(spreading),
+        )
+        return drivers.backward[*_ANY * 3, self.precision.statistics, *_ANY * 2], passes
+
+    def _normalizing(self, walker: Walker, work: type) -> tuple[Any, ...]:
+        x, y, residual, _ = self.signature
+        return walker, work, self.formula.function, x, residual, y
+
+    def _summing(self, walker: Walker, work: type, gate_work: Any, y_grad: Any) -> tuple[Any, ...]:
+        dtypes = self.signature.x, y_grad, self.kept, self.precision.statistics
+        return walker, work, gate_work, self.formula.gate, *dtypes
+
+    def _spreading(
+        self, walker: Walker, work: type, gate_work: Any, frozen: bool, y_grad: Any, x_grad: Any
+    ) -> tuple[Any, ...]:
+        dtypes = self.signature.x, y_grad, self.kept, x_grad, self.signature.residual
+        return walker, work, gate_work, self.formula.gate, frozen, *dtypes
+
+    def _gradient_works(self, x_grad: Any) -> tuple[type, ...]:
+        return _WIDE if self.signature.x == "float64" or x_grad.itemsize == 8 else _NARROW_FIRST
+
+    def _crew_for(self, layout: Layout) -> Crew:
+        return self.crew(layout[0] * layout[1] * layout[2])

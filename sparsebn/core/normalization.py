@@ -1,0 +1,154 @@
+"""The forward: check the arguments once for each kind of call, then run the backend's plan."""
+
+from collections.abc import Hashable
+from functools import cache
+from operator import is_
+from typing import Any
+
+from sparsebn.backends import backend_for
+from sparsebn.backends.interface import (
+    Activation,
+    Array,
+    Layout,
+    Parameters,
+    Peers,
+    Reserve,
+    Signature,
+    Update,
+    layout_of,
+)
+from sparsebn.backends.passes import Plan
+from sparsebn.core.arguments import checked_epsilon
+from sparsebn.core.operands import Inputs
+from sparsebn.dtypes import dtype_name, precision_of
+
+_MOST_REMEMBERED = 1024
+
+_approved: dict[Hashable, tuple[Plan, Layout]] = {}
+"""Calls whose arguments passed every check as they were, with the layout of one row of x."""
+
+
+def forward(
+    x: Any,
+    axis: int,
+    parameters: Parameters,
+    epsilon: float,
+    update: Update | None,
+    activation: Activation | None = None,
+    residual: Any = None,
+    out: Any = None,
+    peers: Peers | None = None,
+    row_major: bool = False,
+) -> tuple[Array, Array, Reserve]:
+    """Normalize by the batch's statistics, or by the running ones if there is no update.
+
+    Gives (y, report, reserve). `y` has x's axis order in memory, unless it must be `row_major`.
+    The report is the backend's own: `release` gives its rows to a caller.
+    """
+    backend, epsilon = backend_for(x), checked_epsilon(epsilon)
+    recorded = backend.needs_gradient(x, parameters[2], parameters[3], residual)
+    call = axis, update and update.in_place, activation, backend.traits(x, residual, parameters)
+    if out is None and (approved := _approved.get(call)):
+        plan, (outer, channels, inner) = approved
+        shape, y = x.shape, backend.empty_like(x, x.dtype)
+        layout = shape[0] * outer, channels, inner
+        table, report = plan.forward(x, layout, parameters, epsilon, update, residual, y, peers)
+        reserve = Reserve(plan.signature, table, shape, axis, layout, update is not None, peers)
+    elif out is not None and recorded:
+        raise ValueError("out= would cut y off from autograd: leave it out, or use no_grad()")
+    else:
+        inputs = Inputs(x, axis, row_major)
+        y, report, reserve = _check_and_run(
+            call, inputs, parameters, epsilon, update, activation, residual, out, peers
+        )
+    if residual is not None and reserve.signature.kept:
+        reserve.kept = y if reserve.signature.kept == "y" else residual
+    if recorded:
+        y = _recorder()(x, parameters[2], parameters[3], residual, (y, reserve))
+    return y, report, reserve
+
+
+def _check_and_run(
+    call: tuple[Any, ...],
+    inputs: Inputs,
+    parameters: Parameters,
+    epsilon: float,
+    update: Update | None,
+    activation: Activation | None,
+    residual: Any,
+    out: Any,
+    peers: Peers | None,
+) -> tuple[Array, Array, Reserve]:
+    if (parameters[0] is None) != (parameters[1] is None):
+        raise ValueError("pass both the running mean and the running variance, or neither")
+    if parameters[0] is None and update is None:
+        raise ValueError("running statistics were asked for, but mean and variance are None")
+    backend, layout = inputs.backend, inputs.layout
+    written = update is not None and update.in_place
+    vectors = inputs.parameters(parameters, written)
+    addend = None if residual is None else inputs.operand(residual, "residual")
+    others = {"x": inputs.given, "residual": residual}
+    target, shared = (None, ()) if out is None else inputs.target(out, "out", **others)
+    y = inputs.buffer_for(target)
+    dtypes = dtype_name(y.dtype), None if addend is None else dtype_name(addend.dtype)
+    signature = Signature(inputs.precision.name, *dtypes, activation)
+    plan = backend.plan(signature)
+
+    as_given = map(is_, (inputs.x, addend, *vectors), (inputs.given, residual, *parameters))
+    if out is None and all(as_given):
+        _approve(call, plan, layout_of((1, *inputs.shape[1:]), inputs.axis))
+    running = zip(parameters[:2], vectors[:2], strict=True) if written else ()
+    copies: list[Any] = [(given, copy) for given, copy in running if given is not copy]
+    if update is not None and copies:
+        update = update._replace(largest=min(precision_of(v.dtype).largest for v, _ in copies))
+
+    table, report = plan.forward(inputs.x, layout, vectors, epsilon, update, addend, y, peers)
+    for given, copy in copies:
+        backend.adopt_target(given, "the running statistics")[...] = copy
+    overwritten = next((name for name in shared if name in ("x", signature.kept)), None)
+    facts = inputs.shape, inputs.axis, layout, update is not None, peers
+    reserve = Reserve(signature, table, *facts, order=inputs.order, overwritten=overwritten)
+    return inputs.deliver(y, target, out), report, reserve
+
+
+def _approve(call: tuple[Any, ...], plan: Plan, row: Layout) -> None:
+    if len(_approved) >= _MOST_REMEMBERED:
+        _approved.clear()
+    if call[-1] is not None:
+        _approved[call] = plan, row
+
+
+@cache
+def _recorder() -> Any:
+    from sparsebn.core.autograd import record  # It imports PyTorch.
+
+    return record
+
+
+def restore(
+    x: Any, axis: int, mean: Any, spread: Any, scale: Any, epsilon: float | None, from_batch: bool
+) -> Reserve:
+    """The reserve of a plain forward, rebuilt from its statistics.
+
+    `spread` is the variance, or without an epsilon the inverse standard deviation.
+    """
+    backend = backend_for(x)
+    role = "invstd" if epsilon is None else "variance"
+    if mean is None or spread is None:
+        raise ValueError(f"the backward needs the mean and the {role} that the forward used")
+    epsilon = None if epsilon is None else checked_epsilon(epsilon)
+    parameters, order = (mean, spread, scale, None), None
+    call = axis, None, None, backend.traits(x, None, parameters)
+    if approved := _approved.get(call):
+        plan, (outer, channels, inner) = approved
+        shape = x.shape
+        layout = shape[0] * outer, channels, inner
+    else:
+        inputs, given = Inputs(x, axis), parameters
+        parameters = inputs.parameters(given, second=role)
+        plan = backend.plan(Signature(inputs.precision.name, inputs.precision.name))
+        shape, layout, order = inputs.shape, inputs.layout, inputs.order
+        if inputs.x is x and all(map(is_, parameters, given)):
+            _approve(call, plan, layout_of((1, *shape[1:]), axis))
+    table, _ = backend.finalize(layout[1], None, parameters, epsilon, None, plan.precision)
+    return Reserve(plan.signature, table, shape, axis, layout, from_batch, order=order)
