@@ -201,7 +201,7 @@ def test_a_refused_call_changes_no_state(device):
     calls = {
         "expected 2D or 3D input": lambda: layer(torch.ones(2, 3, 4, 5, device=device)),
         "with 4 channels": lambda: layer(torch.ones(2, 4, device=device)),
-        "None or 'relu'": lambda: layer(torch.ones(2, 3, device=device), activation=nn.ReLU()),
+        "None, 'relu'": lambda: layer(torch.ones(2, 3, device=device), activation="tanh"),
         "see register_container": lambda: layer(np.ones((2, 3))),
     }
     for message, call in calls.items():
