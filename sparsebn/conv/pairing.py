@@ -271,7 +271,7 @@ def _land_share(
         for axis in range(axes.shape[1]):
             size, kernel, stride = axes[0, axis], axes[1, axis], axes[2, axis]
             shifted = sites[axis + 1, place] + axes[3, axis]
-            site = np.intp(np.uintp(shifted) // np.uintp(stride))
+            site = shifted // stride
             beyond, total, tap_term, key_term = shifted - site * stride, 0, 0, 0
             for position in range(kernel):
                 if (beyond == 0) & (site >= 0) & (site < size):
