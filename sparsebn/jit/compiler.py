@@ -1,18 +1,13 @@
-"""Compiles each kernel on first use, once per combination of dtypes, and caches it on disk."""
+"""Kernels: functions that are compiled on first use, once for each combination of dtypes."""
 
-import hashlib
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, partial
-from pathlib import Path
-from pickle import UnpicklingError
-from types import FunctionType
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Annotated, Any, NewType, TypeVar, get_args, get_origin, get_type_hints
 
-import numba
 from numba import types
 
 from sparsebn.dtypes import dtype_name
+from sparsebn.jit.machine_code import MachineCode, Variant, compiler_lock, machine_code
 from sparsebn.jit.operands import PARAMETER, Parameter, Values, ValuesType
 
 Table = NewType("Table", Any)  # type: ignore[valid-newtype]
@@ -25,11 +20,7 @@ Integers = NewType("Integers", Any)  # type: ignore[valid-newtype]
 
 _Value = TypeVar("_Value")
 Constant = Annotated[_Value, "constant"]
-"""A function, dtype or flag that the variant gives. These parameters come first."""
-
-
-# No reference counting, and division by zero follows IEEE instead of raising.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+"""A function, dtype, flag or tuple of them that the variant gives. These parameters come first."""
 
 _FIXED_TYPES = {
     Table: types.float64[:, ::1],
@@ -50,75 +41,50 @@ class Kernel(dict[Any, Callable[..., Any]]):
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self._compiled: dict[str, Any] = {}  # By name, which NumPy's and PyTorch's dtypes share.
+        self.__wrapped__ = function
+        self._by_key: dict[Any, tuple[MachineCode, Variant]] = {}
+        self._by_variant: dict[Variant, MachineCode] = {}  # NumPy's and PyTorch's dtypes share one.
 
     def __missing__(self, key: Any) -> Callable[..., Any]:
-        compiled, constants = self._variant(key)
-        variant: Callable[..., Any] = compiled.entry_point
-        self[key] = variant = partial(variant, *constants) if constants else variant
-        return variant
+        (function, _), variant = self._compiled(key)
+        self[key] = partial(function, *variant.constants) if variant.constants else function
+        return self[key]
 
     def address(self, key: Any) -> int:
         """Where `call` finds a variant, for as long as the process lives."""
-        if get_type_hints(self.function)["return"] is not int:
-            raise TypeError(f"{self.function.__name__} must return an int to be called by address")
-        compiled, _ = self._variant(key)
-        return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+        code, variant = self._compiled(key)
+        if variant.result is None:
+            name = self.__wrapped__.__name__
+            raise TypeError(f"{name} must return an int to be called by address")
+        return code.address
 
-    def _variant(self, key: Any) -> tuple[Any, tuple[Any, ...]]:
-        hints = get_type_hints(self.function, include_extras=True)
-        returns_int = hints.pop("return") is int
-        entries = key if isinstance(key, tuple) else (key,)
-        constants = entries[: sum(get_origin(hint) is Annotated for hint in hints.values())]
-        dtypes = [None if kind is None else dtype_name(kind) for kind in entries[len(constants) :]]
-        labels = [getattr(entry, "__name__", entry) for entry in (self.function, *constants)]
-        name = "_".join(map(str, [*labels, *dtypes]))
-        if name not in self._compiled:
-            remaining = iter([*constants, *dtypes])
-            signature = tuple(_numba_type(hint, remaining.__next__) for hint in hints.values())
-            signature = types.intp(*signature) if returns_int else signature
-            self._compiled.setdefault(name, self._compile(name, signature))
-        (compiled,) = self._compiled[name].overloads.values()
-        return compiled, constants
-
-    def _compile(self, name: str, signature: tuple[Any, ...]) -> Any:
-        # Numba names cache files after the function. A name per variant keeps two processes from
-        # racing on one index, and the digest retires entries whose helpers have changed.
-        twin = FunctionType(self.function.__code__, self.function.__globals__)
-        twin.__qualname__ = f"{name}_{_source_digest(twin.__code__.co_filename)}"
-        dispatcher = numba.njit(nogil=True, **_OPTIONS)(twin)
-        with suppress(RuntimeError):  # No writable folder: compile in each process.
-            dispatcher.enable_caching()
-        try:
-            dispatcher.compile(signature)
-        except (EOFError, UnpicklingError):  # A crash left the entry incomplete.
-            dispatcher.recompile()  # Empties the cache.
-            dispatcher.compile(signature)
-        except OSError:  # A full disk loses the cache entry, not the compiled code.
-            if not dispatcher.overloads:
-                raise
-        return dispatcher
+    def _compiled(self, key: Any) -> tuple[MachineCode, Variant]:
+        if key not in self._by_key:
+            variant = _variant(self.__wrapped__, key if isinstance(key, tuple) else (key,))
+            with compiler_lock:
+                if variant not in self._by_variant:
+                    self._by_variant[variant] = machine_code(variant)
+            self._by_key[key] = self._by_variant[variant], variant
+        return self._by_key[key]
 
 
-def _numba_type(hint: Any, next_entry: Callable[[], Any]) -> Any:
-    if get_origin(hint) is Annotated:
-        return types.Omitted(next_entry())
+def _variant(function: Callable[..., Any], key: tuple[Any, ...]) -> Variant:
+    hints = get_type_hints(function, include_extras=True)
+    result = types.intp if hints.pop("return") is int else None
+    variables = [hint for hint in hints.values() if get_origin(hint) is not Annotated]
+    constants = key[: len(hints) - len(variables)]
+    dtypes = iter(key[len(constants) :])
+    return Variant(function, constants, tuple([_numba_type(h, dtypes) for h in variables]), result)
+
+
+def _numba_type(hint: Any, dtypes: Iterator[Any]) -> Any:
     if hint in _FIXED_TYPES:
         return _FIXED_TYPES[hint]
     if get_origin(hint) is tuple:
-        return types.Tuple([_numba_type(part, next_entry) for part in get_args(hint)])
+        return types.Tuple([_numba_type(part, dtypes) for part in get_args(hint)])
     if hasattr(hint, "_fields"):
         return types.NamedUniTuple(types.intp, len(hint._fields), hint)
-    dtype = next_entry()
-    if dtype is None:
+    if (dtype := next(dtypes)) is None:
         return types.none
-    return ValuesType(dtype) if Values in (hint, *get_args(hint)) else getattr(types, dtype)[:, ::1]
-
-
-@cache
-def _source_digest(kernel_file: str) -> str:
-    package = Path(__file__).parents[1]
-    shared = "dtypes.py", "jit/*.py", "backends/*.py", "backends/cpu/*.py"
-    sources = [Path(kernel_file), *sorted(path for part in shared for path in package.glob(part))]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+    name = dtype_name(dtype)
+    return ValuesType(name) if Values in (hint, *get_args(hint)) else getattr(types, name)[:, ::1]

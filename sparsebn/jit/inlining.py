@@ -5,17 +5,21 @@ again for every function above it. Leaving that to the kernel takes a third off 
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
+from types import FunctionType
 from typing import Any, TypeVar
 
 from numba.core import compiler, types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.registry import cpu_target
 
-from sparsebn.jit.primitives import Site, define
+from sparsebn.jit.fingerprints import fingerprint
+from sparsebn.jit.primitives import DEFINITIONS, Site, define
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_known: dict[str, tuple[Any, ...]] = {}
 
 
 def inlined(function: Function) -> Function:
@@ -32,6 +36,37 @@ def inlined(function: Function) -> Function:
     result.pysig = inspect.signature(function)  # type: ignore[attr-defined]
     define(function, result, emit, (types.VarArg(types.Any),))
     return function
+
+
+def as_constant(value: Any) -> Any:
+    """`value` in a form that a kernel can take as a `Constant`. Plain functions are inlined."""
+    if isinstance(value, tuple):
+        return _ConstantTuple(value)
+    return inlined(value) if isinstance(value, FunctionType) and value not in DEFINITIONS else value
+
+
+class _ConstantTuple:
+    """Numba finds no type for a tuple of functions, so this one names its own."""
+
+    def __init__(self, parts: tuple[Any, ...]) -> None:
+        self.kind, self.parts = type(parts), [as_constant(part) for part in parts]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.parts)
+
+    @property
+    def _numba_type_(self) -> Any:
+        kinds = map(cpu_target.typing_context.resolve_value_type_prefer_literal, self.parts)
+        return types.BaseTuple.from_types(list(kinds), self.kind)
+
+
+def forget_changed_helpers() -> None:
+    """Call this before compiling, or code that a notebook has since reloaded would be linked in."""
+    for digest, names in _known.items():
+        if fingerprint(*names) != digest:
+            _lowered.cache_clear()
+    _known.clear()
+    _known[fingerprint(*DEFINITIONS)] = tuple(DEFINITIONS)
 
 
 class _ForLinking(JITCodeLibrary):  # type: ignore[misc]

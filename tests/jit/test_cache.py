@@ -1,57 +1,240 @@
-"""The compiled code's cache, under a copy of the package that each test may spoil."""
+"""The compiled code's cache, in folders that each test may spoil."""
 
 import os
 import shutil
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
+import numba
+import numpy as np
 import pytest
+from numba.core.event import install_recorder
 
+from sparsebn.jit import SOLO, Constant, Crew, Integers, Kernel, cache, for_each_chunk, inlined
 from tests.support import ROOT, run_python
 
-JOB = """
-    import sparsebn as sb
-    from numba.core.event import install_recorder
-    assert sb.__file__.startswith(__import__("os").getcwd())
-    with install_recorder("numba:compile") as compilations:
-        y = sb.batch_norm([[3.0]], [1], [4], is_test=True, epsilon=0).y
-    print(y.item(), "compiled" if compilations.buffer else "loaded")
+KERNELS = """
+from sparsebn.jit import Integers, Kernel, inlined
+
+@inlined
+def helper(number):
+    return number + 1
+
+@Kernel
+def kernel(numbers: Integers) -> int:
+    return helper(numbers[0])
 """
+JOB = """
+import numpy as np, kernels
+from numba.core.event import install_recorder
+{before}
+with install_recorder("numba:compile") as compilations:
+    result = kernels.kernel[()](np.array([5]))
+print(result, "compiled" if compilations.buffer else "loaded")
+"""
+DAY = 24 * 3600
 
 
 @pytest.fixture
-def package(tmp_path):
+def job(tmp_path):
+    """Runs a kernel in a fresh process."""
+    (tmp_path / "kernels.py").write_text(KERNELS)
+
+    def run(before="", **environment):
+        usual = {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
+        usual["PYTHONDONTWRITEBYTECODE"] = "1"
+        return run_python(JOB.format(before=before), cwd=tmp_path, **usual | environment)
+
+    return run
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty cache for this process."""
+    monkeypatch.setattr(cache, "_folders", lambda: [tmp_path])
+    return tmp_path
+
+
+def run_anew(function, key, *arguments):
+    with install_recorder("numba:compile") as compilations:
+        return Kernel(function)[key](*arguments), "compiled" if compilations.buffer else "loaded"
+
+
+def doubled(number: int) -> int:
+    return 2 * number
+
+
+def applied(function: Constant[object], number: float) -> float:
+    return function(number)
+
+
+def adding(amount):
+    def add(number: float) -> float:
+        return number + amount
+
+    return add
+
+
+def test_a_second_process_runs_batch_norm_without_starting_the_compiler():
+    code = """
+        import sys, numpy as np, sparsebn as sb
+        x = np.arange(1e6, dtype="f4").reshape(-1, 4)
+        sb.batch_norm_grad(x, x, sb.batch_norm(x, activation="relu"))
+        print("numba.np.arraymath" in sys.modules)
+    """
+    run_python(code, PYTHONHASHSEED="1")
+    assert run_python(code, PYTHONHASHSEED="2") == "False"
+
+
+def test_an_upgrade_under_a_running_process_does_not_pass_old_code_off_as_new(job):
+    upgrade = f"open('kernels.py', 'w').write({KERNELS.replace('+ 1', '+ 2')!r})"
+    assert (job(upgrade), job(), job()) == ("6 compiled", "7 compiled", "7 loaded")
+
+
+def test_a_helper_that_was_reloaded_in_place_is_compiled_again(folder):
+    inner = inlined(lambda number: number + 1)
+    outer = inlined(lambda number: inner(number))
+    assert run_anew(applied, outer, 5.0) == (6, "compiled")
+    inner.__code__ = (lambda number: number + 2).__code__
+    assert run_anew(applied, outer, 5.0) == (7, "compiled")
+
+
+def test_closures_of_one_name_have_an_entry_each(folder):
+    for how in "compiled", "loaded":
+        for amount in 1, 2:
+            assert run_anew(adding(amount), (), 5.0) == (5 + amount, how)
+            assert run_anew(applied, adding(amount), 5.0) == (5 + amount, how)
+    kernel = Kernel(applied)
+    assert [kernel[adding(amount)](5.0) for amount in (1, 2)] == [6, 7]
+
+
+class Activation(NamedTuple):
+    function: object
+    derivative: object
+
+
+@pytest.mark.parametrize("pair", [tuple, Activation._make])
+def test_a_constant_may_be_a_tuple_of_plain_functions(folder, pair):
+    def both(functions: Constant[object], number: float) -> float:
+        first, second = functions
+        return first(number) * second(number)
+
+    for amount, how in (2, "compiled"), (3, "compiled"), (2, "loaded"):
+        key = (pair([adding(1), adding(amount)]),)
+        assert run_anew(both, key, 5.0) == (6 * (5 + amount), how)
+
+
+def test_a_named_tuple_of_functions_and_numbers_reaches_a_task(folder):
+    class Options(NamedTuple):
+        name: str
+        activation: Activation
+        slope: float
+        flag: bool
+
+    @inlined
+    def task(chunk, options, out):
+        out[chunk] = options.activation.derivative(chunk) * options.slope + options.flag
+
+    def fill(options: Constant[Options], crew: Crew, out: Integers) -> None:
+        for_each_chunk(crew, len(out), False, task, (options, out))
+
+    options, out = Options("some", Activation(adding(1), adding(2)), 10.0, True), np.zeros(3, int)
+    run_anew(fill, (options,), SOLO, out)
+    assert out.tolist() == [21, 31, 41]
+
+
+def test_processors_and_settings_that_share_a_folder_keep_to_their_own_entries(job):
+    others = [{"NUMBA_CPU_NAME": "generic"}, {"NUMBA_BOUNDSCHECK": "1"}]
+    # Numba picks this up only once it is compiling, after the key was made.
+    assert job("import os; os.environ['NUMBA_BOUNDSCHECK'] = '1'") == "6 compiled"
+    assert [job(**setting) for setting in ({}, *others)] == ["6 compiled"] * 3
+    assert [job(**setting) for setting in ({}, others[0])] == ["6 loaded"] * 2
+
+
+@pytest.mark.parametrize("library", [numba, np, sys])
+def test_another_version_of_a_library_has_its_own_entries(folder, monkeypatch, library):
+    run_anew(doubled, (), 4)
+    name = "version" if library is sys else "__version__"
+    monkeypatch.setattr(library, name, getattr(library, name) + "1")
+    assert run_anew(doubled, (), 4) == (8, "compiled")
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda data: b"",
+        lambda data: data[:-1],
+        lambda data: data[:1000] + bytes(4096) + data[5096:],
+        lambda data: data[:500] + bytes([data[500] ^ 1]) + data[501:],
+    ],
+    ids=["empty", "cut short", "zeroed page", "flipped bit"],
+)
+def test_a_damaged_entry_is_replaced(folder, spoil):
+    run_anew(doubled, (), 4)
+    (entry,) = folder.iterdir()
+    entry.write_bytes(spoil(entry.read_bytes()))
+    assert [run_anew(doubled, (), 4) for _ in range(2)] == [(8, "compiled"), (8, "loaded")]
+    assert len(entry.name) < 64
+
+
+def test_an_entry_under_another_name_is_not_used(folder):
+    cache.write_entry("one", b"code")
+    (folder / "one.kernel").rename(folder / "two.kernel")
+    assert cache.read_entry("two") is None
+
+
+def test_idle_entries_go_and_so_do_the_oldest_past_the_limit(folder, monkeypatch):
+    ages = {"idle": 40, "used": 41, "old": 20, "recent": 2}
+    for name in ages:
+        cache.write_entry(name, bytes(1000))
+    (folder / "other.pyc").touch()
+    for path in folder.iterdir():
+        os.utime(path, (time.time() - ages.get(path.stem, 99) * DAY,) * 2)
+    assert cache.read_entry("used")
+    cache.write_entry("new", bytes(1000))
+    assert {path.stem for path in folder.iterdir()} == {"used", "old", "recent", "new", "other"}
+    monkeypatch.setattr(cache, "_MAX_BYTES", 3500)
+    cache.write_entry("new", bytes(1000))
+    assert {path.stem for path in folder.iterdir()} == {"used", "recent", "new", "other"}
+
+
+def test_processes_fill_it_at_once(job, tmp_path):
+    with ThreadPoolExecutor(3) as pool:
+        assert {line.split()[0] for line in pool.map(job, [""] * 3)} == {"6"}
+    assert job() == "6 loaded"
+    assert len(list(tmp_path.glob("sparsebn/*"))) == 1
+
+
+@pytest.mark.skipif(os.name != "posix", reason="limits the size of files")
+def test_a_full_disk_costs_only_the_entry(job, tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
+    assert job(limit) == "6 compiled"
+    assert not list(tmp_path.glob("sparsebn/*"))
+
+
+def test_a_read_only_install_uses_the_home_folder_or_none(job, tmp_path):
     ignore = shutil.ignore_patterns("__pycache__")
-    return shutil.copytree(ROOT / "sparsebn", tmp_path / "sparsebn", ignore=ignore)
+    package = shutil.copytree(ROOT / "sparsebn", tmp_path / "sparsebn", ignore=ignore)
+    # A file where a folder would go stops root too, which permissions would not.
+    (blocked := package / "jit" / "__pycache__").touch()
+    for home, how in (
+        (blocked, "compiled"),
+        (tmp_path / "a", "compiled"),
+        (tmp_path / "a", "loaded"),
+    ):
+        homes = {"XDG_CACHE_HOME": str(home), "LOCALAPPDATA": str(home)}
+        assert job(NUMBA_CACHE_DIR="", **homes) == f"6 {how}"
 
 
-def job(package, **environment):
-    return run_python(JOB, cwd=package.parent, NUMBA_CACHE_DIR="", **environment)
+def test_numba_is_extended_only_in_ways_that_the_keys_follow():
+    for path in (ROOT / "sparsebn" / "jit").glob("*.py"):
+        unseen = ["@overload", "@register_jitable", "lower_builtin(", "type_callable(", "@unbox"]
+        allowed = {"primitives": unseen[2:4], "operands": unseen[4:]}.get(path.stem, [])
+        assert [word for word in unseen if word in path.read_text("utf-8")] == allowed, path.name
 
 
-def test_two_processes_fill_it_at_once_and_an_upgrade_retires_it(package):
-    with ThreadPoolExecutor(2) as pool:
-        assert {line.split()[0] for line in pool.map(job, [package] * 2)} == {"1.0"}
-    assert job(package) == "1.0 loaded"
-
-    # Numba itself looks only at the date and size of the kernel's own file.
-    helper = package / "backends" / "cpu" / "coefficients.py"
-    dated = helper.stat().st_mtime
-    helper.write_text(helper.read_text().replace("(x - centre, slope", "(x + centre, slope"))
-    os.utime(helper, (dated, dated))
-    assert job(package) == "2.0 compiled"
-
-
-def test_entries_that_a_crash_cut_short_are_replaced(package):
-    job(package)
-    index, data = sorted(package.rglob("*.nbi"))[0], sorted(package.rglob("*.nbc"))[1]
-    index.write_bytes(b"")
-    data.write_bytes(data.read_bytes()[:1000])
-    assert (job(package), job(package)) == ("1.0 compiled", "1.0 loaded")
-
-
-def test_nowhere_to_write(package, tmp_path):
-    # A file where each cache folder would go stops root too, which permissions would not.
-    for marker in package.rglob("__init__.py"):
-        marker.with_name("__pycache__").touch()
-    (home := tmp_path / "home").touch()
-    assert job(package, HOME=str(home), XDG_CACHE_HOME=str(home)) == "1.0 compiled"
+def test_a_disabled_compiler_is_named(job):
+    with pytest.raises(AssertionError, match="unset NUMBA_DISABLE_JIT"):
+        job(NUMBA_DISABLE_JIT="1")

@@ -1,0 +1,140 @@
+"""Turns a function and its types into machine code, by way of the cache.
+
+Numba's own cache is not used. It looks only at the date of the function's own file, checks nothing
+that it loads, and starts the whole compiler first, which doubles the time to the first result.
+"""
+
+import copy
+import operator
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import llvmlite
+import numba
+import numpy as np
+from llvmlite import binding
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+from sparsebn.jit import operands
+from sparsebn.jit.cache import read_entry, write_entry
+from sparsebn.jit.fingerprints import fingerprint
+from sparsebn.jit.inlining import as_constant, forget_changed_helpers
+from sparsebn.jit.primitives import DEFINITIONS, define
+
+# No reference counting, and division by zero follows IEEE instead of raising.
+_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_SETTINGS = (
+    "BOUNDSCHECK",
+    "DEBUG_JIT",
+    "DEBUGINFO_DEFAULT",
+    "EXTEND_VARIABLE_LIFETIMES",
+    "LOOP_VECTORIZE",
+    "OPT",
+    "SLP_VECTORIZE",
+    "USING_SVML",
+)
+
+compiler_lock = global_compiler_lock
+
+# A child would inherit a lock that no thread of its own will release, so a fork waits for both.
+if hasattr(os, "register_at_fork"):
+    for _lock in (binding.ffi.lib._lock._lock, compiler_lock):  # Taken last to first.
+        os.register_at_fork(
+            before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+        )
+
+
+class MachineCode(NamedTuple):
+    from_python: Callable[..., Any]
+    address: int
+    """For other kernels, in Numba's calling convention."""
+
+
+class Variant(NamedTuple):
+    function: Any
+    constants: tuple[Any, ...]
+    """The values of its first parameters."""
+    arguments: tuple[Any, ...]
+    """The types of the others."""
+    result: Any
+    """A type, or None to infer it."""
+
+
+def machine_code(variant: Variant) -> MachineCode:
+    with compiler_lock:
+        variant = variant._replace(constants=tuple(map(as_constant, variant.constants)))
+        toolchain = _toolchain()
+        digest = fingerprint(variant, toolchain, _implied())
+        name = f"{variant.function.__name__.strip('<>')[:20]}_{digest[:32]}"
+        if entry := read_entry(name):
+            return _linked(*_loaded(entry))
+        compiled = _compiled(name, variant)
+        # Numba reads the environment again as it compiles, and may embed this process's addresses.
+        if _toolchain() == toolchain and not compiled.library.has_dynamic_globals:
+            write_entry(name, _saved(compiled))
+        return _linked(compiled.library, compiled.fndesc, compiled.environment)
+
+
+def _toolchain() -> tuple[Any, ...]:
+    return (
+        cpu_target.target_context.codegen().magic_tuple(),  # The system, the CPU and its features.
+        [library.__version__ for library in (numba, llvmlite, np)],
+        (binding.llvm_version_info, sys.version, EXTENSION_SUFFIXES),
+        [repr(getattr(numba.config, setting)) for setting in _SETTINGS],
+    )
+
+
+def _implied() -> tuple[Any, ...]:
+    """The toolkit's code that shapes a kernel without being named in it."""
+    operators = [DEFINITIONS.get(getattr(operator, name)) for name in operator.__all__]
+    unboxing = [member for member in vars(operands).values() if isinstance(member, FunctionType)]
+    return operators, unboxing, define, _OPTIONS, _saved, _loaded
+
+
+def _compiled(name: str, variant: Variant) -> Any:
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("sparsebn's kernels cannot run uncompiled: unset NUMBA_DISABLE_JIT")
+    forget_changed_helpers()
+    function, constants, arguments, result = variant
+    # All machine code shares one table of symbols, where only the digest keeps names apart.
+    twin = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    twin.__qualname__ = name
+    arguments = (*map(types.Omitted, constants), *arguments)
+    dispatcher = numba.njit(**_OPTIONS)(twin)
+    dispatcher.compile(arguments if result is None else result(*arguments))
+    (compiled,) = dispatcher.overloads.values()
+    return compiled
+
+
+def _saved(compiled: Any) -> bytes:
+    library, description = compiled.library, copy.copy(compiled.fndesc)
+    # Only its names are needed, and its types may hold closures.
+    description.typemap = description.calltypes = description.argtypes = description.restype = None
+    module = library.get_function(description.llvm_func_name).module
+    symbols = [*module.functions, *module.global_variables]
+    needed = [symbol.name for symbol in symbols if symbol.is_declaration]
+    needed = [name for name in needed if binding.address_of_symbol(name)]
+    code = library.serialize_using_object_code()
+    return pickle.dumps((needed, code, description, compiled.environment))
+
+
+def _loaded(entry: bytes) -> tuple[Any, Any, Any]:
+    needed, code, description, environment = pickle.loads(entry)
+    context = cpu_target.target_context
+    if not all(map(binding.address_of_symbol, needed)):
+        context.refresh()  # Starts the compiler, which brings the rest of Numba's runtime.
+    return context.codegen().unserialize_library(code), description, environment
+
+
+def _linked(library: Any, description: Any, environment: Any) -> MachineCode:
+    return MachineCode(
+        cpu_target.target_context.get_executable(library, description, environment),
+        library.get_pointer_to_function(description.llvm_func_name),
+    )
