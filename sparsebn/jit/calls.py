@@ -20,14 +20,16 @@ def call(typing: Any, address: Any, *operands: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address, packed = values
-        convention = context.call_conv
-        pointer = convention.get_function_type(types.intp, kinds).as_pointer()
         arguments = [builder.extract_value(packed, index) for index in range(len(kinds))]
-        status, result = convention.call_function(
-            builder, builder.inttoptr(address, pointer), types.intp, kinds, arguments
-        )
-        with builder.if_then(status.is_error, likely=False):
-            convention.return_status_propagate(builder, status)
-        return result
+        return emit_call(context, builder, address, kinds, arguments)
 
     return types.intp(types.intp, types.StarArgTuple.from_types(kinds)), emit
+
+
+def emit_call(context: Any, builder: Any, address: Any, kinds: list[Any], arguments: Any) -> Any:
+    convention = context.call_conv
+    callee = builder.inttoptr(address, convention.get_function_type(types.intp, kinds).as_pointer())
+    status, result = convention.call_function(builder, callee, types.intp, kinds, arguments)
+    with builder.if_then(status.is_error, likely=False):
+        convention.return_status_propagate(builder, status)
+    return result

@@ -1,12 +1,11 @@
 """Threads and forks, each in a process of its own because failing means dying."""
 
-import os
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
+from tests.jit.layers import LAYERS, environment_for
 from tests.support import run_python
 
 PRELUDE = """
@@ -21,17 +20,9 @@ def thread_count():
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-@pytest.fixture(params=["omp", "tbb", "workqueue"])
+@pytest.fixture(params=LAYERS)
 def layer(request):
-    libraries = Path(sys.prefix) / "lib"  # Where pip puts TBB, which the loader does not search.
-    if request.param == "tbb" and not list(libraries.glob("libtbb.so*")):
-        pytest.skip("needs the tbb package")
-    search_path = os.pathsep.join([str(libraries), os.environ.get("LD_LIBRARY_PATH", "")])
-    return {
-        "NUMBA_THREADING_LAYER": request.param,
-        "NUMBA_NUM_THREADS": "3",
-        "LD_LIBRARY_PATH": search_path,
-    }
+    return environment_for(request.param, 3)
 
 
 @linux_only
@@ -67,6 +58,68 @@ print(numba.threading_layer())
 def test_thread_limits(setup, environment, started):
     code = f"sb.batch_norm(x[:9])\n{setup}\nn = thread_count(); step(); print(thread_count() - n)"
     assert run_python(PRELUDE + code, NUMBA_THREADING_LAYER="omp", **environment) == str(started)
+
+
+def test_a_call_on_few_threads_leaves_the_users_settings_alone(layer):
+    code = """
+import multiprocessing, numba
+sb.batch_norm(x[:10_000])
+step()
+multiprocessing.set_start_method("spawn")  # Raises if it has been fixed.
+print(numba.get_num_threads())
+"""
+    assert run_python(PRELUDE + code, **layer) == "3"
+
+
+def test_the_users_own_prange_runs_beside_calls_on_the_workqueue_layer():
+    code = """
+import numba, threading
+@numba.njit("f8(i8)", parallel=True, nogil=True)
+def total(count):
+    result = 0.0
+    for number in numba.prange(count):
+        result += np.sqrt(number)
+    return result
+expected = step()
+thread = threading.Thread(target=lambda: [total(10**7) for _ in range(20)])
+thread.start()
+while thread.is_alive():
+    assert step() == expected
+"""
+    run_python(PRELUDE + code, **environment_for("workqueue", 2))
+
+
+@linux_only
+def test_a_fork_while_another_thread_compiles_and_a_crew_from_before_it():
+    code = """
+        import os, signal, threading, time, numba
+        from numba.core import event
+        from sparsebn.jit import Kernel, crew_for
+        from tests.jit.chunks import order_of
+        crew = crew_for(1 << 30, 2)
+        order_of(crew, 8, False)
+
+        @Kernel
+        def doubled(number: int) -> int:
+            return 2 * number
+        class Lingering(event.Listener):
+            def on_start(self, _):
+                if threading.current_thread() is not threading.main_thread():
+                    compiling.set()
+                    time.sleep(0.3)
+            def on_end(self, _):
+                pass
+        compiling = threading.Event()
+        event.register("numba:compile", Lingering())
+        threading.Thread(target=numba.njit(lambda: 0)).start()
+        compiling.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            order_of(crew, 8, False)
+            os._exit(doubled[()](4))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), doubled[()](5))
+    """
+    assert run_python(code, **environment_for("omp", 2)) == "8 10"
 
 
 @linux_only
