@@ -6,10 +6,10 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from sparsebn.jit.formats import BYTES, I32, LANES, STORED
+from sparsebn.jit.launch import for_each_item
 from sparsebn.jit.operands import ValuesType
 from sparsebn.jit.primitives import BYTE_POINTER, INT32, WORD, Site, primitive
 from sparsebn.jit.searching import count_below, first_at_least
-from sparsebn.jit.turns import for_each_item
 
 __all__ = [
     "TILE_ROWS",
