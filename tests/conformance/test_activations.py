@@ -69,7 +69,8 @@ def test_a_float64_residual_is_added_in_float64(kind):
 @pytest.mark.parametrize("size", [1e-3, 1.0])
 def test_the_largest_bfloat16_values_have_gradients(kind, size):
     x = kind(np.repeat([[1e38], [-1e38]], 512, axis=0), "bfloat16")
-    check_exact(x, y_grad=kind(size * draw((1024, 1)), "bfloat16"))
+    with kind.warns("too large"):  # For a float32 variance_out.
+        check_exact(x, y_grad=kind(size * draw((1024, 1)), "bfloat16"))
 
 
 @pytest.mark.parametrize("activation", ["leaky_relu", *SMOOTH])
