@@ -22,10 +22,12 @@ from sparsebn.jit.calls import call
 from sparsebn.jit.compiler import Constant, Integers, Kernel, Matrix, Table
 from sparsebn.jit.formats import LANES
 from sparsebn.jit.inlining import inlined
-from sparsebn.jit.launch import SHARES, for_each_chunk, share_of
+from sparsebn.jit.launch import SHARES, for_each_chunk, for_each_item, share_of
 from sparsebn.jit.operands import Parameter, Values, views
+from sparsebn.jit.outlines import ABSENT, FOREIGN, Unchecked, outline
 from sparsebn.jit.registers import *  # noqa: F403
 from sparsebn.jit.scratch import free, zeros
+from sparsebn.jit.searching import count_below, first_at_least
 from sparsebn.jit.threads import SOLO, Crew, crew_for, single_threaded, thread_limit
 from sparsebn.jit.vectors import (
     Mask,
@@ -49,7 +51,9 @@ from sparsebn.jit.vectors import (
 )
 
 __all__ = [
+    "ABSENT",
     "CACHE_LINE",
+    "FOREIGN",
     "LANES",
     "LOOKAHEAD",
     "SHARES",
@@ -63,6 +67,7 @@ __all__ = [
     "Matrix",
     "Parameter",
     "Table",
+    "Unchecked",
     "Values",
     "Vector",
     "address",
@@ -70,10 +75,13 @@ __all__ = [
     "at_most",
     "by_itemsize",
     "call",
+    "count_below",
     "count_true",
     "crew_for",
+    "first_at_least",
     "first_lanes",
     "for_each_chunk",
+    "for_each_item",
     "free",
     "full_like",
     "gather",
@@ -86,6 +94,7 @@ __all__ = [
     "magnitude",
     "multiply_add",
     "nearest_whole",
+    "outline",
     "polynomial",
     "power_of_two",
     "prefetch",

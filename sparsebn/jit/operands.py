@@ -3,6 +3,7 @@
 That spares each call its reshapes and views, and read-only input a second compile.
 """
 
+from collections.abc import Callable
 from typing import Any, NewType
 
 from llvmlite import ir
@@ -80,12 +81,10 @@ def _locate(unboxer: Any, array: Any, sized: bool) -> tuple[Any, Any]:
 
 def _integer(unboxer: Any, tensor: Any, member: str, is_method: bool) -> Any:
     builder, python = unboxer.builder, unboxer.pyapi
-    name = _interned(unboxer, member)
     if is_method:
-        arguments = cgutils.alloca_once_value(builder, tensor), WORD(1), python.get_null_object()
-        answer = call(builder, "PyObject_VectorcallMethod", python.pyobj, name, *arguments)
+        answer = call_method(unboxer, tensor, member)
     else:
-        answer = python.object_getattr(tensor, name)
+        answer = python.object_getattr(tensor, interned(unboxer, member))
     number = cgutils.alloca_once_value(builder, WORD(0))
     with python.if_object_ok(answer):
         builder.store(python.long_as_longlong(answer), number)
@@ -93,12 +92,27 @@ def _integer(unboxer: Any, tensor: Any, member: str, is_method: bool) -> Any:
     return builder.load(number)
 
 
-def _interned(unboxer: Any, text: str) -> Any:
-    """A Python string that is made once, since making and hashing it would outlast the lookup."""
+def call_method(unboxer: Any, owner: Any, name: str) -> Any:
     builder, python = unboxer.builder, unboxer.pyapi
-    kept = cgutils.add_global_variable(builder.module, python.pyobj, text)
+    arguments = cgutils.alloca_once_value(builder, owner), WORD(1), python.get_null_object()
+    return call(
+        builder, "PyObject_VectorcallMethod", python.pyobj, interned(unboxer, name), *arguments
+    )
+
+
+def interned(unboxer: Any, text: str) -> Any:
+    """A Python string that is made once, since making and hashing it would outlast the lookup."""
+    builder, pyobj = unboxer.builder, unboxer.pyapi.pyobj
+    characters = unboxer.context.insert_const_string(builder.module, text)
+    return made_once(
+        unboxer, lambda: call(builder, "PyUnicode_InternFromString", pyobj, characters)
+    )
+
+
+def made_once(unboxer: Any, make: Callable[[], Any]) -> Any:
+    builder, python = unboxer.builder, unboxer.pyapi
+    kept = cgutils.add_global_variable(builder.module, python.pyobj, "kept")
     kept.linkage, kept.initializer = "internal", python.get_null_object()
     with builder.if_then(cgutils.is_null(builder, builder.load(kept))):
-        characters = unboxer.context.insert_const_string(builder.module, text)
-        builder.store(call(builder, "PyUnicode_InternFromString", python.pyobj, characters), kept)
+        builder.store(make(), kept)
     return builder.load(kept)
