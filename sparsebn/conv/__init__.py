@@ -1,5 +1,6 @@
 """Sparse convolution on the CPU.
 
 `geometry` describes a convolution, `pairing` finds its pairs of rows and `kernel_map` keeps them.
-`products` does the arithmetic, both for `convolution`, the NumPy face, and for `sparsebn.spconv`.
+`products` and `finishing` do the arithmetic, both for `convolution`, which is the NumPy face, and
+for `sparsebn.spconv`.
 """

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sparsebn.conv.finishing import Finish, Floats
 from sparsebn.conv.geometry import PerAxis
 from sparsebn.conv.kernel_map import KernelMap, geometry_for, map_for, routes_of
-from sparsebn.conv.products import Floats, convolve, weight_gradient
+from sparsebn.conv.products import convolve, weight_gradient
 from sparsebn.coo import SparseCOO, checked_coo
 from sparsebn.coo.casting import as_dtype, as_numpy
 from sparsebn.dtypes import is_real, precision_of
@@ -77,7 +78,8 @@ def sparse_conv(
             raise ValueError(f"bias has shape {bias.shape}, but must be {taps.shape[2:]}")
     kmap = _map(x, key, weight.shape[:-2], stride, padding, dilation, submanifold)
     y = np.empty((kmap.output_indices.shape[1], taps.shape[2]), values.dtype)
-    convolve(routes_of(kmap), values, taps, bias, y, thread_limit())
+    finish = Finish.plain(taps.shape[2], y.dtype, bias)
+    convolve(routes_of(kmap), values, taps, finish, y, thread_limit())
     if kmap.geometry.submanifold:
         return x.with_values(as_dtype(y, x.dtype), keep_names=False)
     shape = (*kmap.geometry.output_shape(kmap.shape), y.shape[1])

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from sparsebn.core.arguments import checked_flag
 from sparsebn.grid import VoxelGrid
 
 PerAxis = int | Sequence[int]
@@ -35,13 +36,13 @@ class Geometry(NamedTuple):
         stride = per_axis(stride, "stride", axes, 1)
         padding = per_axis(padding, "padding", axes, 0)
         dilation = per_axis(dilation, "dilation", axes, 1)
-        if submanifold:
+        if submanifold := checked_flag(submanifold, "submanifold"):
             if max(stride) > 1:
                 raise ValueError(
                     f"stride is {stride}, but a submanifold convolution keeps its sites"
                 )
             padding = tuple(size // 2 * step for size, step in zip(kernel, dilation, strict=True))
-        return cls(kernel, stride, padding, dilation, bool(submanifold))
+        return cls(kernel, stride, padding, dilation, submanifold)
 
     @property
     def reach(self) -> tuple[int, ...]:

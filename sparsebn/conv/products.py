@@ -12,8 +12,8 @@ leaves a channel axis last in memory.
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from sparsebn.conv.finishing import Finish, Floats
 from sparsebn.conv.pairing import SOURCE_SIDE, START, STOP, Routes
 from sparsebn.coo.sorting import Keys
 from sparsebn.jit import (
@@ -26,6 +26,7 @@ from sparsebn.jit import (
     Matrix,
     Values,
     add_products,
+    call,
     crew_for,
     first_at_least,
     for_each_item,
@@ -41,12 +42,10 @@ from sparsebn.jit import (
     zeros,
 )
 
-Floats = NDArray[np.floating[Any]]
-
 _PANEL = 4 * LANES  # The most channels that the widest registers' tile holds.
 _DEPTH = 128  # The rows of a right factor. With a panel's width, they fit the first cache.
-_BATCH = 64
-_AHEAD = 3 * TILE_ROWS
+_BATCH = 64  # The pairs that a weight's gradient takes at a time, while it requests the next ones.
+_AHEAD = 3 * TILE_ROWS  # Rows lie anywhere in memory, so each is requested this many pairs early.
 _BLOCK_ROWS = 1024
 _MIN_BLOCK_ROWS = 128
 _ITEMS_PER_THREAD = 4
@@ -66,18 +65,17 @@ class _Sizes(NamedTuple):
 
 
 def convolve(
-    routes: Routes, source: Floats, weight: Floats, bias: Floats | None, out: Floats, threads: int
+    routes: Routes, source: Floats, weight: Floats, finish: Finish | None, out: Floats, threads: int
 ) -> None:
-    """Fill `out` with the bias plus `source[row] @ weight[tap]` for each route to a row."""
+    """Fill `out` with the finished sum of `source[row] @ weight[tap]` over the routes to a row."""
     crew, rows, panels = _crew(routes, weight, threads), len(out), _panels(weight)
     # Smaller blocks balance the threads, but each block copies the weight once more.
     blocks = min(_pieces(_ITEMS_PER_THREAD * crew.threads, panels), rows // _MIN_BLOCK_ROWS)
     blocks = max(blocks if crew.threads > 1 else 1, _pieces(rows, _BLOCK_ROWS), 1)
     sizes = _sizes(weight, rows, blocks)
-    if bias is None:
-        bias = np.zeros(weight.shape[2], out.dtype)
+    finish = finish or Finish.plain(weight.shape[2], out.dtype)
     kernel = _convolve[out.dtype.type, "int32", "int64", *[out.dtype] * 4]
-    kernel(crew, sizes, *routes, source, weight, bias, out)
+    kernel(crew, sizes, *routes, source, weight, finish.address, finish.terms, finish.slope, out)
 
 
 def weight_gradient(
@@ -158,14 +156,17 @@ def _convolve(
     target_rows: Integers,
     source: Values,
     weight: Values,
-    bias: Values,
+    finish: int,
+    terms: Matrix,
+    slope: float,
     out: Values,
 ) -> None:
     widest = min(_PANEL, _pieces(sizes.target_channels, LANES) * LANES)
     floats = zeros(work, crew.threads * (_DEPTH + sizes.block_rows), widest)
     lists = zeros(np.int64, crew.threads * 2, sizes.block_rows + LANES)
     items = _pieces(len(target_rows), sizes.block_rows) * sizes.panels
-    routes, operands = (places, spans, source_rows, target_rows), (source, weight, bias, out)
+    routes = places, spans, source_rows, target_rows
+    operands = source, weight, finish, terms, slope, out
     for_each_item(crew, items, _convolve_block, (sizes, routes, operands, floats, lists))
     free(floats)
     free(lists)
@@ -176,7 +177,7 @@ def _convolve_block(
     item: int, worker: int, sizes: _Sizes, routes: Any, operands: Any, floats: Floats, lists: Keys
 ) -> None:
     places, spans, source_rows, target_rows = routes
-    source, weight, bias, out = operands
+    source, weight, finish, terms, slope, out = operands
     factor = row_values(floats, worker * (_DEPTH + sizes.block_rows))
     sums = row_values(floats, worker * (_DEPTH + sizes.block_rows) + _DEPTH)
     starts, targets = lists[2 * worker], lists[2 * worker + 1]
@@ -207,14 +208,7 @@ def _convolve_block(
                     tile_sizes = tile, count, depth, width
                     add_products(source, starts, channel, factor, sums, targets, tile_sizes)
             pair += count
-
-    for row in range(rows):
-        start = target_rows[first + row] * sizes.target_channels + column
-        for lane in range(0, columns, LANES):
-            total = load(sums, row * width + lane, LANES) + load(
-                bias, column + lane, columns - lane
-            )
-            store(out, start + lane, columns - lane, total)
+    call(finish, sums, (first, rows), (column, columns, width), target_rows, terms, slope, out)
 
 
 @inlined
@@ -248,8 +242,8 @@ def _correlate(
     target: Values,
     partials: Values,
 ) -> None:
-    floats = zeros(work, crew.threads * (_DEPTH + sizes.source_channels), _PANEL)
-    lists = zeros(np.int64, crew.threads + 1, max(_DEPTH, sizes.source_channels) + LANES)
+    floats = zeros(work, crew.threads * (_BATCH + sizes.source_channels), _PANEL)
+    lists = zeros(np.int64, crew.threads + 1, max(_BATCH, sizes.source_channels) + LANES)
     for channel in range(sizes.source_channels):
         lists[crew.threads, channel] = channel
     routes, operands = (places, spans, source_rows, target_rows), (source, target, partials)
@@ -267,8 +261,8 @@ def _correlate_block(
     places, spans, source_rows, target_rows = routes
     source, target, partials = operands
     height = sizes.source_channels
-    factor = row_values(floats, worker * (_DEPTH + height))
-    sums = row_values(floats, worker * (_DEPTH + height) + _DEPTH)
+    factor = row_values(floats, worker * (_BATCH + height))
+    sums = row_values(floats, worker * (_BATCH + height) + _BATCH)
     starts, channels = lists[worker], lists[len(lists) - 1]
     column, columns, width = _panel(sizes, item % sizes.panels)
     block, tap = divmod(item // sizes.panels, len(spans))

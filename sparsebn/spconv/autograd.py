@@ -11,27 +11,33 @@ import torch
 from torch import Tensor
 
 from sparsebn.conv import products
+from sparsebn.conv.finishing import Finish, Floats
 from sparsebn.conv.pairing import Routes
+from sparsebn.dtypes import numpy_dtype
 
 
 def convolve(routes: Routes, features: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
     """`taps` is [taps, Cin, Cout], in the dtype of the sums, and so is the result."""
     if torch.is_grad_enabled():
         return _recorded_convolve(routes, features, taps, bias)
-    return _convolved(routes, features, taps, bias)
+    return convolve_untracked(routes, features, taps, finish_of(taps, bias))
 
 
-def _convolved(routes: Routes, features: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
+def convolve_untracked(routes: Routes, features: Tensor, taps: Tensor, finish: Finish) -> Tensor:
     if taps.stride(1) != 1 and taps.stride(2) != 1:
         taps = taps.contiguous()
     out = taps.new_empty(len(routes.target_rows), taps.shape[2])
-    operands = _packed(features, taps), taps.numpy(force=True)
-    offset = None if bias is None else _packed(bias, taps)
-    products.convolve(routes, *operands, offset, out.numpy(), torch.get_num_threads())
+    operands = _packed(features, taps), taps.numpy(force=True), finish, out.numpy()
+    products.convolve(routes, *operands, torch.get_num_threads())
     return out
 
 
-def _packed(tensor: Tensor, like: Tensor) -> products.Floats:
+def finish_of(taps: Tensor, bias: Tensor | None) -> Finish:
+    offset = None if bias is None else _packed(bias, taps)
+    return Finish.plain(taps.shape[2], numpy_dtype(taps.dtype), offset)
+
+
+def _packed(tensor: Tensor, like: Tensor) -> Floats:
     return tensor.to(like.dtype).contiguous().numpy(force=True)
 
 
@@ -42,7 +48,7 @@ class _Convolve(torch.autograd.Function):
     ) -> Tensor:
         ctx.routes = routes
         ctx.save_for_backward(features, taps)
-        return _convolved(routes, features, taps, bias)
+        return convolve_untracked(routes, features, taps, finish_of(taps, bias))
 
     @staticmethod
     def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:

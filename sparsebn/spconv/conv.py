@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from enum import Enum
 from math import prod, sqrt
-from operator import index
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from sparsebn.conv.geometry import Geometry, PerAxis, per_axis
 from sparsebn.conv.kernel_map import Indices, KernelMap, map_for, routes_of
 from sparsebn.conv.pairing import Routes
+from sparsebn.core.arguments import checked_count
 from sparsebn.dtypes import precision_of
 from sparsebn.spconv.autograd import convolve
 from sparsebn.spconv.modules import SparseModule
@@ -101,9 +101,9 @@ class SparseConvolution(SparseModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(name)
-        self.ndim = _count(ndim, "ndim")
-        self.in_channels = _count(in_channels, "in_channels")
-        self.out_channels = _count(out_channels, "out_channels")
+        self.ndim = checked_count(ndim, "ndim")
+        self.in_channels = checked_count(in_channels, "in_channels")
+        self.out_channels = checked_count(out_channels, "out_channels")
         self.kernel_size = list(per_axis(kernel_size, "kernel_size", ndim, 1))
         self.stride = list(per_axis(stride, "stride", ndim, 1))
         self.padding = list(per_axis(padding, "padding", ndim, 0))
@@ -254,12 +254,6 @@ class SparseConvolution(SparseModule):
         if hasattr(self, _VOXEL_COUNT):  # A checkpoint may be from before counting was turned on.
             state_dict.setdefault(prefix + _VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-
-
-def _count(number: Any, role: str) -> int:
-    if not isinstance(number, int | np.integer) or number < 1:
-        raise ValueError(f"{role} is {number!r}, but must be a positive integer")
-    return index(number)
 
 
 def _as_rows(indices: Indices) -> Tensor:

@@ -1,8 +1,13 @@
+import pickle
+import platform
+
 import numpy as np
 import pytest
 
 import sparsebn as sb
-from tests.support import assert_close, assert_same, draw, draw_cloud, golden
+from sparsebn.conv import pairing
+from sparsebn.dtypes import numpy_dtype
+from tests.support import ROOT, assert_close, assert_same, draw, draw_cloud, f64, golden, run_python
 
 CASES = golden("paddle_conv")
 
@@ -118,6 +123,7 @@ def test_a_cache_hit_is_checked():
         ({"stride": 0}, "integers of at least 1"),
         ({"padding": (1, 1)}, "1 or 3 integers"),
         ({"stride": 2, "submanifold": True}, "keeps its sites"),
+        ({"dilation": (1, 1, 5)}, r"would be \(7, 7, 0\), with an empty axis"),
         ({"padding": 10**7}, "too large to index"),
         (
             {"x": sb.SparseCOO(np.zeros((4, 2), int), np.ones((2, 4))), "submanifold": True},
@@ -133,3 +139,138 @@ def test_bad_arguments(arguments, message):
 def test_an_absurd_kernel_is_refused():
     with pytest.raises(ValueError, match="too many"):
         sb.KernelMap.of(draw_cloud(), 1001)
+
+
+def test_a_map_is_refused_by_the_memory_it_would_take(monkeypatch):
+    monkeypatch.setattr(pairing, "MAX_BYTES", 1 << 20)
+    x = draw_cloud(1400)
+    assert len(sb.KernelMap.of(x, 3, submanifold=True).pairs) == 27
+    for options in ({"submanifold": True}, {"padding": 4}):
+        with pytest.raises(ValueError, match="too many pairs"):
+            sb.KernelMap.of(x, 9, **options)
+
+
+@pytest.mark.parametrize("submanifold", [False, True])
+@pytest.mark.parametrize(("axis", "index"), [(0, 2), (3, 9), (1, -1), (2, 2**40)])
+def test_indices_edited_beyond_the_shape_are_refused(submanifold, axis, index):
+    x = draw_cloud()
+    x.indices[axis, 7] = index
+    with pytest.raises(ValueError, match=f"indices reach {index} on axis {axis}"):
+        sb.sparse_conv(x, np.ones((3, 3, 3, 4, 2)), submanifold=submanifold)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_pairs_follow_their_definition(seed):
+    rng, submanifold, axes = np.random.default_rng(seed), seed % 2 == 0, 1 + seed // 2 % 4
+    kernel, dilation, padding = rng.integers(1, [[4], [4], [3]], (3, axes))
+    stride = np.ones(axes, int) if submanifold else rng.integers(1, 5, axes)
+    shape = (2, *[[300, 20, 9, 7][axes - 1]] * axes)
+    # Only a strided convolution may get a site twice.
+    sites = rng.choice(np.prod(shape), 300, replace=not submanifold)
+    x = sb.SparseCOO(np.array(np.unravel_index(sites, shape)), np.ones((300, 1)), (*shape, 1))
+    kmap = sb.KernelMap.of(x, kernel, stride, padding, dilation, submanifold)
+
+    padding = kernel // 2 * dilation if submanifold else padding
+    same_cloud = x.indices[0, :, None] == kmap.output_indices[0]
+    gaps = x.indices[1:].T[:, None] + padding - kmap.output_indices[1:].T * stride
+    for tap, pairs in zip(np.ndindex(*kernel), kmap.pairs, strict=True):
+        expected = np.argwhere(same_cloud & (gaps == tap * dilation).all(axis=2))
+        assert sorted(np.transpose(pairs).tolist()) == expected.tolist()
+
+
+def by_pairs(x, y_grad, weight, kmap):
+    """The output and both gradients, in float64."""
+    x, y_grad, taps = f64(x), f64(y_grad), f64(weight).reshape(-1, *weight.shape[-2:])
+    y, x_grad, taps_grad = np.zeros_like(y_grad), np.zeros_like(x), np.zeros_like(taps)
+    for tap, (inputs, outputs) in enumerate(kmap.pairs):
+        np.add.at(y, outputs, x[inputs] @ taps[tap])
+        np.add.at(x_grad, inputs, y_grad[outputs] @ taps[tap].T)
+        taps_grad[tap] = x[inputs].T @ y_grad[outputs]
+    return y, x_grad, taps_grad.reshape(weight.shape)
+
+
+def check_whole_numbers(rows, channels, dtype, repeats=False, **options):
+    """Small whole numbers have exact sums in any order, so every element must be equal."""
+    rng, shape = np.random.default_rng(rows), (2, 40, 40)
+    sites = rng.choice(20 if repeats else np.prod(shape), rows, replace=repeats)
+    values = rng.integers(-3, 4, (rows, channels[0])).astype(numpy_dtype(dtype))
+    x = sb.SparseCOO(np.array(np.unravel_index(sites, shape)), values, (*shape, channels[0]))
+    weight, bias = rng.integers(-3, 4, (3, 2, *channels)), rng.integers(9, size=channels[1])
+    y = sb.sparse_conv(x, weight, bias, key="map", **options)
+    y_grad = rng.integers(-3, 4, y.values.shape)
+    gradients = sb.sparse_conv_grad(x, y_grad, weight, key="map", **options)
+    expected = by_pairs(values, y_grad, weight, x.kmaps["map"])
+    assert y.dtype == gradients.x_grad.dtype == values.dtype
+    assert_same(y.values, (expected[0] + bias).astype(values.dtype))
+    assert_same(gradients.x_grad.values, expected[1].astype(values.dtype))
+    assert_same(gradients.weight_grad, expected[2])
+
+
+EDGES = [(1, 1), (3, 16), (16, 3), (17, 33), (48, 47), (66, 66), (129, 64), (5, 130), (272, 81)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("channels", EDGES, ids=str)
+def test_every_edge_of_a_tile_a_panel_and_a_block(channels, dtype):
+    for rows in (0, 1, 7, 2100 if max(channels) < 100 else 300):
+        check_whole_numbers(rows, channels, dtype, submanifold=True)
+        check_whole_numbers(rows, channels, dtype, stride=2, padding=1)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_values_are_summed_in_float32_and_rounded_once(dtype):
+    check_whole_numbers(2100, (66, 20), dtype, submanifold=True)
+
+
+def test_a_site_repeated_more_often_than_a_block_has_rows():
+    check_whole_numbers(3000, (4, 5), "float32", repeats=True, stride=2, padding=1)
+
+
+def test_a_value_that_is_not_finite_reaches_only_its_neighbours():
+    x = sb.SparseCOO(
+        [[0] * 4, [0, 1, 5, 9]], np.float32([[1, 1], [np.nan, 1], [1, 1], [np.inf, 1]])
+    )
+    y = sb.sparse_conv(x, np.ones((3, 2, 1)), submanifold=True)
+    assert_same(y.values[:, 0], [np.nan, np.nan, 2, np.inf])
+
+
+@pytest.mark.slow
+def test_any_number_of_threads_gives_the_same_bits():
+    code = """
+        import numba, numpy as np, sparsebn as sb
+        rng, x, results = np.random.default_rng(0), sb.simulate_scan().voxelize(0.6), set()
+        x = x.with_values(rng.standard_normal((x.nnz, 20), "f4"))
+        weight = rng.standard_normal((3, 3, 3, 20, 70), "f4")
+        for threads in (1, 2, 5):
+            numba.set_num_threads(threads)
+            for options in ({"submanifold": True}, {"stride": 2}):
+                y = sb.sparse_conv(x, weight, **options)
+                x_grad, *others = sb.sparse_conv_grad(x, y, weight, **options)
+                results.add(b"".join(a.tobytes() for a in (y.values, x_grad.values, *others)))
+        print(len(results))
+    """
+    assert run_python(code, NUMBA_NUM_THREADS="5") == "2"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the targets are x86's")
+@pytest.mark.parametrize("features", ["", "+avx,+avx2,+fma"], ids=["SSE2", "AVX2"])
+def test_the_tiles_of_narrower_registers(features):
+    code = """
+        from tests.conv.test_convolution import EDGES, check_whole_numbers
+        for channels in EDGES:
+            check_whole_numbers(200, channels, "float32", submanifold=True)
+    """
+    run_python(code, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES=features)
+
+
+def test_maps_pickled_by_the_first_release_still_work():
+    stored = (ROOT / "tests" / "formats" / "kernel_maps.pickle").read_bytes()
+    x, outputs, pairs = pickle.loads(stored)
+    weight = np.arange(9).reshape(3, 3, 1, 1)
+    for each in (x, pickle.loads(pickle.dumps(x))):
+        for key, kmap in each.kmaps.items():
+            assert [sorted(zip(*tap, strict=True)) for tap in kmap.pairs] == pairs[key]
+        same = sb.sparse_conv(each, weight, submanifold=True, key="same")
+        down = sb.sparse_conv(each, weight, stride=2, padding=1, key="down")
+        assert {"same": same.values.tolist(), "down": down.values.tolist()} == outputs
