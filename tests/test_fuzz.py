@@ -62,7 +62,7 @@ def fuzz():
         return "read"
 
     warnings.simplefilter("ignore")
-    for module in ("pandas", "trimesh", "laspy"):
+    for module in ("pandas", "charset_normalizer", "laspy"):
         __import__(module)
     read(*next(saved_files()))
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
@@ -73,7 +73,7 @@ def fuzz():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_each_file_is_read_or_refused_within_a_memory_cap(tmp_path):
-    for package in ("pandas", "trimesh", "laspy", "lzf"):
+    for package in ("pandas", "charset_normalizer", "laspy", "lzf"):
         pytest.importorskip(package)
     code = f"import os, tests.test_fuzz as t; os.chdir({str(tmp_path)!r}); t.fuzz()"
     assert run_python(code, RAYON_NUM_THREADS="1").splitlines() == ["['read', 'refused']"] * 2

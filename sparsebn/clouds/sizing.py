@@ -39,7 +39,7 @@ def _extent(points: NDArray[Any], sample: NDArray[Any], units: NDArray[Any]) -> 
     bulk = ((ordered[:, -1 - tail] - ordered[:, tail]) * units).max() or inf
     sides = []
     for column, values, unit in zip(points.T, ordered, units, strict=True):
-        gap = bulk / unit / 4
+        gap = bulk / unit / 2
         starts = np.flatnonzero(np.diff(values) > gap) + 1
         low = values[starts[starts <= tail].max(initial=0)] - gap
         high = values[starts[starts >= len(values) - tail].min(initial=len(values)) - 1] + gap

@@ -1,8 +1,10 @@
 """Small files written here, as people and other programs save them."""
 
+import csv
 import io
 import struct
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -30,14 +32,30 @@ TEXTS = {
     "reversed": "i,z,y,x\n7,0.125,-2.25,665187.5\n8,6,5.5,4\n",
     "count": "2\n" + ROWS.replace(",", " "),
     "trailing delimiters": ("x,y,z,i\n" + ROWS).replace("\n", ",\n"),
+    "remarks": ROWS.replace("\n", " # a remark, with a comma\n"),
+    "a quote in a comment": "x,y,z,i\n" + ROWS.replace("\n", '\n# a 5" pipe,"open\n'),
+    "a point commented out": "x,y,z,i\n#1,2,3,4\n" + ROWS + "//5,6,7,8\n",
+    "units": "x,y,z,i\nm,m,m,-\n" + ROWS,
+    "units between spaces": "X [m] Y [m] Z [m] i\n" + ROWS.replace(",", " "),
+    "a comment of three words": "# made by me\n" + ROWS.replace(",", " "),
+    "introduced header": "# Columns: x y z i\n" + ROWS,
+    "hash in the header": "x,y,z,# returns\n" + ROWS,
+    "numbers in the header": "x,y,z,550\n" + ROWS,
+    "old mac": ("x,y,z,i\n" + ROWS).replace("\n", "\r"),
+    "paraview": '"Points:0","Points:1","Points:2","i"\n' + ROWS,
+    "arcgis": "POINT_X,POINT_Y,POINT_Z,i\n" + ROWS,
+    "survey": "E,N,H,i\n" + ROWS,
+    "height beside elevation": "East_m,North_m,Elev_m,Height\n" + ROWS,
+    "two scans": "1\n" + ROWS.replace("\n", "\n1\n", 1).replace(",", " "),
+    "unicode text": ("x,y,z,Höhe\n" + ROWS).replace(",", "\t").encode("utf-16"),
     "other order": ",name,Easting,Northing,Elevation,i\n"
     "0,a b,665187.5,-2.25,0.125,7\n1,c,4,5.5,6,8\n",
 }
 
 
-def read(tmp_path, name, content):
+def read(tmp_path, name, content, **options):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return sb.read_points(tmp_path / name)
+    return sb.read_points(tmp_path / name, **options)
 
 
 @pytest.mark.parametrize("style", TEXTS)
@@ -60,9 +78,19 @@ def test_text_as_people_save_it(tmp_path, style):
         (ROWS + "1,2,3,4,5\n", "Expected 4 fields in line 3"),
         (ROWS + "1,oops,3,4\n", "point 3, column 2 holds 'oops'"),
         ("1,234;5,678;9,012\n", "decimals or thousands"),
-        ("x,y,z\n1,,3\n4,5,6\n", "its first row, '1,,3', does not hold three numbers"),
         ("1,2,3,4x\n" + ROWS, "point 1, column 4 holds '4x'"),
-        (ROWS.encode("utf-16"), "not UTF-8"),
+        ("x,y,z,i\n" + ROWS + "x,y,z,i\n" + ROWS, "point 3, column 1 holds 'x'"),
+        ("1,412000.125,5300000.25,101.5,TREE\n", "a point's number or name"),
+        ("7 412000 5300000 101\n8 412010 5300000 102\n", "a point's number or name"),
+        ("CP1,412000.125,5300000.25,101.5\n", "a point's number or name"),
+        ("1.5\t\t2.5\t3.5\n", "a point's number or name"),
+        (",0,1,2\n0,1.5,2.5,3.5\n", "does not say which columns"),
+        ("0,1,2\n1.5,2.5,3.5\n", "does not say which columns"),
+        ("# a,b,c,d\n" + ROWS, "does not say which columns"),
+        ("# time x y depth\n0.5 1 2 3\n", "does not say which columns"),
+        ("X (m),X (ft),y,z\n" + ROWS, "does not say which columns"),
+        ("Point ID X Y Z\n1 2 3 4\n", "names 5 columns, but it has 4"),
+        ("2\n1 2 3\n4 5 6\n2\n7 8 9\n", "holds 3 of 4 points"),
     ],
 )
 def test_unclear_text_names_the_cause(tmp_path, content, cause):
@@ -164,3 +192,154 @@ def test_tables_in_place_of_a_file():
         cloud = sb.read_points(table)
         assert_same(cloud.xyz, XYZ)
         assert cloud.voxelize(1).channel_names == ("x", "y", "z", "depth")
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ['"mast #2"', "pole #4", "#4", "http://a // b", '"two\n# lines"', '"5"" # pipe"', "#ff00aa"],
+)
+@pytest.mark.parametrize("first", [True, False])
+def test_a_hash_in_a_cell_is_text(tmp_path, cell, first):
+    rows = [("#" if first else "note", "x,y,z"), *((cell, f"{n},2,3") for n in range(3))]
+    rows.insert(3, ("kerb", "7,2,3"))
+    content = "\n# a comment\n".join(",".join(row if first else row[::-1]) for row in rows)
+    cloud = read(tmp_path, "points.csv", content)
+    assert cloud["x"].tolist() == [0, 1, 7, 2]
+    assert cloud[rows[0][0]][[0, 1, 3]].tolist() == [next(csv.reader([cell]))[0]] * 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_excels_encodings(tmp_path, encoding):
+    content = "Rechtswert;Hochwert;Höhe;Fläche m²\r\n1,5;2,5;3,5;Böschung 5€\r\n"
+    cloud = read(tmp_path, "points.csv", content.encode(encoding))
+    assert (cloud.xyz.tolist(), cloud["Fläche m²"][0]) == ([[1.5, 2.5, 3.5]], "Böschung 5€")
+
+
+@pytest.mark.parametrize("header", ["x,y,z\n", ""])
+@pytest.mark.parametrize("row", ["1,,3", "NA,NA,NA", "#N/A,2,3"])
+def test_a_first_row_without_a_position_is_counted(tmp_path, header, row):
+    cloud = read(tmp_path, "points.csv", f"{header}{row}\n4,5,6\n")
+    assert (cloud.kept.tolist(), cloud.dropped) == ([False, True], 1)
+
+
+@pytest.mark.parametrize("header", ["", ",0,1,2,3\n", "Nr,Hoch,Rechts,Kote,Art\n"])
+def test_names_settle_the_columns(tmp_path, header):
+    content = header + "1,5300000.25,412000.125,101.5,7\nCP2,1,2,3,KERB\n"
+    cloud = read(tmp_path, "points.csv", content, columns=["id", "y", "x", "z", "code"])
+    assert cloud.xyz.tolist() == [[412000.125, 5300000.25, 101.5], [2, 1, 3]]
+    assert (cloud["id"].tolist(), cloud["code"].tolist()) == (["1", "CP2"], ["7", "KERB"])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"columns": ["x", "y", "z"]}, "columns has 3 names, but there are 4"),
+        ({"columns": ["y", "x", "z", "i"]}, "columns renames and cannot reorder"),
+        ({"columns": "x,y,z,i"}, "columns must be a count or a list"),
+        ({"dtype": "float64"}, "dtype is only for .bin"),
+    ],
+)
+def test_options_that_do_not_fit(tmp_path, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(tmp_path, "points.csv", TEXTS["plain"], **options)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "rest", "names"),
+    [
+        ("pts", "-90 200 100 50", ["intensity", "red", "green", "blue"]),
+        ("xyz", "200 100 50", ["red", "green", "blue"]),
+        ("xyz", "200 1 6", ["column_3", "column_4", "column_5"]),
+        ("xyz", "200 100 50 7", ["column_3", "column_4", "column_5", "column_6"]),
+        ("txt", "200 100 50", ["column_3", "column_4", "column_5"]),
+    ],
+)
+def test_colours_are_named_only_where_the_format_orders_them(tmp_path, suffix, rest, names):
+    assert list(read(tmp_path, f"a.{suffix}", f"1.5 2.5 3.5 {rest}\n").fields)[3:] == names
+
+
+def test_longitude_and_latitude_declare_degrees(tmp_path):
+    cloud = read(tmp_path, "a.csv", "Lat,Lon,Alt\n60,10,100\n60.01,10.01,160\n")
+    assert cloud.xyz[0].tolist() == [10, 60, 100]
+    assert cloud.default_voxel_size() == (1e-5, 5e-6, 1)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "header"),
+    [
+        ("csv", ""),
+        ("ply", "ply\nformat ascii 1.0\nelement vertex 99\n{0} x\n{0} y\n{0} z\nend_header\n"),
+        ("pcd", "FIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nWIDTH 99\nDATA ascii\n"),
+    ],
+)
+def test_ascii_coordinates_keep_their_digits(tmp_path, suffix, header):
+    xyz = np.random.default_rng(0).uniform(0, (5e5, 5e6, 1e-3), (99, 3)).tolist()
+    rows = "".join(f"{x} {y} {z}\n" for x, y, z in xyz)
+    assert read(tmp_path, f"a.{suffix}", header.format("property float") + rows).xyz.tolist() == xyz
+
+
+def test_ascii_values_must_fit_their_type(tmp_path):
+    with pytest.raises(ValueError, match="'red' is declared as uint8, but holds 300"):
+        read(tmp_path, "a.ply", ply("ascii").replace(b" 200", b" 300"))
+
+
+def test_packed_colours_printed_as_an_integer(tmp_path):
+    cloud = read(tmp_path, "a.pcd", pcd("ascii").replace(b"F F F U", b"F F F F"))
+    assert cloud.features(["red", "green", "blue"]).tolist() == [[1, 2, 3]] * 2
+
+
+POINT = ["float x", "float y", "float z"]
+VERTICES = ("vertex", POINT, [("fff", 1, 2, 3), ("fff", 4, 5, 6)])
+CORNERS = ["list uchar int vertex_indices"]
+ELEMENTS = {
+    "pcl": [VERTICES, ("face", [], []), ("camera", ["float view_px"], [("f", 0)])],
+    "faces first": [("face", CORNERS, [("B3i", 3, 0, 1, 0)] * 2), VERTICES],
+    "mixed faces first": [
+        ("face", CORNERS, [("B3i", 3, 0, 1, 0), ("B4i", 4, 0, 1, 0, 1)]),
+        VERTICES,
+    ],
+    "another name": [("testing", *VERTICES[1:])],
+    "a camera with a position": [("camera", POINT, [("fff", 9, 9, 9)] * 3), VERTICES],
+    "a list among the points": [
+        (
+            "vertex",
+            ["float32 x", "list ushort int view", "float y", "double z"],
+            [("fH2ifd", 1, 2, 7, 7, 2, 3), ("fHfd", 4, 0, 5, 6)],
+        ),
+        ("face", CORNERS, []),
+    ],
+}
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "binary_little_endian", "binary_big_endian"])
+@pytest.mark.parametrize("style", ELEMENTS)
+def test_ply_gives_its_points_whatever_else_it_holds(tmp_path, style, encoding):
+    header, body = ["ply", f"format {encoding} 1.0", "comment end_header é", "obj_info a"], b""
+    for name, properties, rows in ELEMENTS[style]:
+        header += [f"element {name} {len(rows)}", *(f"property {p}" for p in properties)]
+        for layout, *values in rows:
+            packed = struct.pack("<>"["big" in encoding] + layout, *values)
+            body += f"{' '.join(map(str, values))}\r\n".encode() if encoding == "ascii" else packed
+    content = "\r\n".join([*header, "end_header", ""]).encode() + body
+    filters = list(warnings.filters)
+    assert read(tmp_path, "a.ply", content).xyz.tolist() == [[1, 2, 3], [4, 5, 6]]
+    assert warnings.filters == filters
+    with pytest.raises(ValueError, match="cannot read"):
+        read(tmp_path, "a.ply", content[:-4])
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "binary_little_endian"])
+def test_ply_with_more_points_than_it_says(tmp_path, encoding):
+    with pytest.raises(ValueError, match="than its header says"):
+        read(tmp_path, "a.ply", ply(encoding, points=1))
+
+
+def test_a_masked_matrix_or_record_has_missing_values():
+    matrix = np.ma.masked_equal([[1, 2, 3, -9], [-9, 5, 6, 7]], -9)
+    for table in (matrix, matrix.view([(name, int) for name in "xyzw"])):
+        cloud = sb.read_points(table, columns=list("xyzw"))
+        assert (cloud.xyz.tolist(), cloud.dropped, np.isnan(cloud["w"][0])) == (
+            [[1, 2, 3]],
+            1,
+            True,
+        )

@@ -6,6 +6,8 @@ import pytest
 import sparsebn as sb
 from tests.support import assert_same
 
+# Their published means are of float32 values, and the digits in the files differ slightly.
+ASCII = {"bun_zipper_res3.ply", "lamppost.pcd", "ascii_packed_rgb.pcd"}
 SAMPLES = {
     "autzen_trim.laz": (110_000, 636546.404951, 849145.785739, 430.337524818),
     "sample_c.las": (14_408, 674567.045584, 1206774.55741, 651.085638681),
@@ -31,7 +33,7 @@ def test_real_files(clouds, name):
     count, *means = SAMPLES[name]
     cloud = sb.read_points(clouds / name)
     assert (len(cloud), cloud.xyz.dtype) == (count, np.float64)
-    np.testing.assert_allclose(cloud.xyz.mean(axis=0), means, rtol=1e-11)
+    np.testing.assert_allclose(cloud.xyz.mean(axis=0), means, rtol=1e-7 if name in ASCII else 1e-11)
     assert cloud.voxelize().channel_names[:3] == ("x", "y", "z")
 
 
@@ -102,3 +104,40 @@ def test_an_unclear_bin_asks_for_its_columns(tmp_path, columns, span):
     with pytest.raises(ValueError, match="columns=N"):
         sb.read_points(path)
     assert_same(sb.read_points(path, columns=columns).xyz, rows[:, :3])
+
+
+def scan(rows=600):
+    rng = np.random.default_rng(0)
+    return np.c_[rng.uniform((-50, -50, -2), (50, 50, 3), (rows, 3)), rng.integers(256, size=rows)]
+
+
+@pytest.mark.parametrize("rows", [40, 600])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda rows: rows[:, :3],
+        lambda rows: rows,
+        lambda rows: rows.round(),
+        lambda rows: rows.astype("f4").astype("f8"),
+        lambda rows: rows.astype(">f4"),
+        lambda rows: (rows * 1000).astype("i4"),
+        lambda rows: np.c_[rows, rows[:, :3] / 50, rows[:, 3] % 9].astype("f4"),
+        lambda rows: np.c_[rows, rows[:, [3, 3]]].astype("f4"),
+    ],
+)
+def test_a_bin_of_another_layout_is_never_scrambled(tmp_path, layout, rows):
+    stored = layout(scan(rows))
+    stored.tofile(path := tmp_path / "scan.pcd.bin")
+    count = stored.shape[1]
+    with pytest.raises(ValueError, match=r"columns=N.*dtype="):
+        sb.read_points(path)
+    if stored.dtype != "<f4":
+        with pytest.raises(ValueError, match="dtype="):
+            sb.read_points(path, columns=count)
+    assert_same(sb.read_points(path, columns=count, dtype=stored.dtype).xyz, stored[:, :3])
+
+
+def test_a_bins_content_counts_for_more_than_its_name(tmp_path):
+    (rows := scan(40).astype("f4")).tofile(path := tmp_path / "scan.pcd.bin")
+    assert_same(sb.read_points(path).xyz, rows[:, :3])
+    assert_same(sb.read_points(path, ["y", "x", "z", "label"])["y"], rows[:, 0])

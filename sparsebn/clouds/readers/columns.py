@@ -7,28 +7,44 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Columns = dict[str, NDArray[Any]]
+from sparsebn.clouds.fields import AXES, COLOURS, Column, as_column, is_whole
 
-COLOURS = ("red", "green", "blue")
-_AXIS_NAMES = {"x": "x|easting", "y": "y|northing", "z": "z|elevation"}
-_UNIT = r"(\s*(\(.*\)|\[.*\]))?"
+Columns = dict[str, Column]
+
+_ASK_FOR_NAMES = "name every column, as in columns=['id', 'x', 'y', 'z'] or --columns id,x,y,z"
+
+# Of two columns that could be an axis, the one whose name comes first here is.
+_LONGITUDE = ["longitude", "lon", "long", "lng"]
+_AXIS_NAMES = {
+    "x": ["x", "easting", "east", "rechtswert", *_LONGITUDE, "e"],
+    "y": ["y", "northing", "north", "hochwert", "latitude", "lat", "n"],
+    "z": ["z", "elevation", "elev", "altitude", "alt", "height", "höhe", "level", "rl", "h"],
+}
+_DECORATION = re.compile(
+    r"^(points?|pos(ition)?|coord(inate)?s?|location|ortho(metric)?|ellipsoid(al)?)"
+    r"|(?<=.)(coord(inate)?|pos(ition)?)$"
+)
+_UNIT = re.compile(r"\(.*\)|\[.*\]|[_ /](m|mm|cm|ft|deg|met(er|re)s|feet)$")
 
 
-def columns_of(table: Any) -> Columns:
+def columns_of(table: Any, names: list[str] | None = None) -> Columns:
     """From a DataFrame, a dict, a structured array, or a matrix that starts with x, y and z."""
-    if isinstance(table, Mapping) or hasattr(table, "columns"):
-        return named((str(name), np.asarray(column)) for name, column in table.items())
-    table = np.asarray(table)
-    if table.dtype.names:
-        return named((name, table.reshape(-1)[name]) for name in table.dtype.names)
-    if table.ndim != 2 or table.shape[1] < 3:
-        raise ValueError(f"the points have shape {table.shape}, but need named fields or 3 columns")
-    return unnamed(list(table.T))
+    try:
+        if isinstance(table, Mapping) or hasattr(table, "items"):
+            fields = [(str(name), as_column(column)) for name, column in table.items()]
+        elif (table := np.asanyarray(table)).dtype.names:
+            fields = [(name, as_column(table.reshape(-1)[name])) for name in table.dtype.names]
+        elif table.ndim == 2 and table.shape[1] >= 3:
+            return unnamed(list(as_column(table).T), names)
+        else:
+            raise ValueError(f"its shape is {table.shape}")
+    except ValueError as error:
+        raise ValueError(f"the source needs named fields or 3 columns: {error}") from error
+    return renamed(named(fields), names)
 
 
-def named(columns: Iterable[tuple[str, NDArray[Any]]]) -> Columns:
+def named(columns: Iterable[tuple[str, Column]]) -> Columns:
     """A field with several values for each point becomes `name_0`, `name_1` and so on."""
     flat = []
     for name, column in columns:
@@ -41,41 +57,124 @@ def named(columns: Iterable[tuple[str, NDArray[Any]]]) -> Columns:
     return dict(flat)
 
 
-def unnamed(columns: Sequence[NDArray[Any]]) -> Columns:
-    """x, y and z, then `column_3` and so on, or colours if the last three are bytes."""
-    names = ["x", "y", "z", *(f"column_{n}" for n in range(3, len(columns)))]
-    if len(columns) in (6, 7) and all(map(_holds_bytes, columns[-3:])):
-        names[3:] = ["intensity", *COLOURS][7 - len(columns) :]
-    return dict(zip(names, columns, strict=True))
+def unnamed(columns: Sequence[Column], names: Sequence[str] | None = None) -> Columns:
+    """Under `names`, or else x, y and z, then `column_3` and so on."""
+    names = names or [*AXES, *(f"column_{n}" for n in range(3, len(columns)))]
+    if len(names) != len(columns):
+        raise ValueError(f"columns has {len(names)} names, but there are {len(columns)} columns")
+    return named(zip(names, columns, strict=True))
 
 
-@lru_cache
-def axis_called(name: str) -> str | None:
-    """Which of x, y and z a column holds, under a name such as "X" or "Easting (m)"."""
-    for axis, names in _AXIS_NAMES.items():
-        if re.fullmatch(f"({names}){_UNIT}", name.strip(), re.IGNORECASE):
-            return axis
-    return None
+def named_text(
+    columns: list[Column], header: list[str] | None, names: list[str] | None, suffix: str
+) -> Columns:
+    """A text file's columns under the given names, or else its header's, or else its format's."""
+    header = list(header or ())
+    while header and not header[-1]:
+        header.pop()
+    while len(columns) > len(names or header or AXES) and _is_empty(columns[-1]):
+        columns = columns[:-1]  # Rows may end in a delimiter.
+    if names:
+        _check_no_swap(header, names)
+    elif not header:
+        names = _usual_names(columns, suffix)
+    elif len(header) != len(columns):
+        raise ValueError(
+            f"its header names {len(header)} columns, but it has {len(columns)}: {_ASK_FOR_NAMES}"
+        )
+    own = [name or (f"column_{place}" if place else "index") for place, name in enumerate(header)]
+    return unnamed(columns, names or own)
+
+
+def renamed(fields: Columns, names: list[str] | None) -> Columns:
+    if names is None:
+        return fields
+    _check_no_swap(list(fields), names)
+    return unnamed(list(fields.values()), names)
+
+
+def axes_among(names: Iterable[str]) -> dict[str, str]:
+    """The column that holds each axis, under a name such as "X", "Easting (m)" or "Points:0"."""
+    axes: dict[str, str] = {}
+    names = list(names)
+    for axis, known in _AXIS_NAMES.items():
+        ranked = sorted((known.index(_bare(name)), name) for name in names if _bare(name) in known)
+        if axis in names:
+            axes[axis] = axis
+        elif len(ranked) == 1 or (ranked and ranked[0][0] < ranked[1][0]):
+            axes[axis] = ranked[0][1]
+    return axes
+
+
+def in_degrees(names: list[str]) -> bool:
+    return _bare(axes_among(names)["x"]) in _LONGITUDE
 
 
 def standardized(fields: Columns) -> Columns:
     """With the coordinates first and called x, y and z, and packed colours taken apart."""
-    columns: list[tuple[str, NDArray[Any]]] = []
+    axes = axes_among(fields)
+    if len(axes) < 3:
+        raise ValueError(
+            f"the source's header {list(fields)} does not say which columns are x, y and z: "
+            + _ASK_FOR_NAMES
+        )
+    columns = [(axis, fields[name]) for axis, name in axes.items()]
     for name, column in fields.items():
-        axis = axis_called(name)
-        if axis is not None and axis not in fields:
-            columns.append((axis, column))
-        elif name in ("rgb", "rgba") and column.itemsize == 4 and column.dtype.kind in "fiu":
+        if name in ("rgb", "rgba") and column.itemsize == 4 and column.dtype.kind in "fiu":
             bits = column.view(np.dtype(np.uint32).newbyteorder(column.dtype.byteorder))
             shifts = zip((*COLOURS, "alpha")[: len(name)], (16, 8, 0, 24), strict=False)
             columns += [(colour, (bits >> shift).astype(np.uint8)) for colour, shift in shifts]
-        else:
+        elif name not in axes.values():
             columns.append((name, column))
-    fields = named(columns)
-    return {axis: fields[axis] for axis in _AXIS_NAMES if axis in fields} | fields
+    return named(columns)
 
 
-def _holds_bytes(column: NDArray[Any]) -> bool:
-    if column.dtype.kind not in "fiu":
+def _check_no_swap(own: list[str], names: list[str]) -> None:
+    """Names meant as a selection would put one column's values under another's name."""
+    if any(name in own and name != old for name, old in zip(names, own, strict=False)):
+        raise ValueError(f"columns renames and cannot reorder, but the source's are {own}")
+
+
+def _usual_names(columns: list[Column], suffix: str) -> list[str] | None:
+    """For text without a header. Only PTS, and XYZ with three bytes more, fix a layout."""
+    if suffix == ".pts" and len(columns) == 7 and all(map(_holds_bytes, columns[4:])):
+        return [*AXES, "intensity", *COLOURS]
+    unplaced = any(axis.dtype.kind not in "iuf" or _is_empty(axis) for axis in columns[:3])
+    if unplaced or (len(columns) > 3 and _starts_with_point_numbers(columns)):
+        raise ValueError(
+            "it has no header, and its first columns may be a point's number or name rather than "
+            f"x, y and z: {_ASK_FOR_NAMES}"
+        )
+    if suffix == ".pts" and len(columns) == 4:
+        return [*AXES, "intensity"]
+    # A return number or a class is a byte too, but a small one.
+    are_colours = all(_holds_bytes(column) and column.max() > 15 for column in columns[3:])
+    return (
+        [*AXES, *COLOURS]
+        if suffix in (".pts", ".xyz") and len(columns) == 6 and are_colours
+        else None
+    )
+
+
+def _starts_with_point_numbers(columns: list[Column]) -> bool:
+    first, second, _, fourth, *_ = columns
+    if fourth.dtype.kind not in "iuf" or not is_whole(first):
         return False
-    return bool(((column >= 0) & (column <= 255) & (column == np.floor(column))).all())
+    steps = np.diff(first)
+    counts = (steps == 1).all() if len(first) < 10 else len(np.unique(first)) == len(first)
+    return bool(counts and len(steps)) or not is_whole(second)
+
+
+def _holds_bytes(column: Column) -> bool:
+    return is_whole(column) and bool(((column >= 0) & (column <= 255)).all())
+
+
+def _is_empty(column: Column) -> bool:
+    return column.dtype.kind == "f" and bool(np.isnan(column[0]) and np.isnan(column).all())
+
+
+@lru_cache(maxsize=1024)
+def _bare(name: str) -> str:
+    if numbered := re.fullmatch(r"Points[:_]([012])", name):  # ParaView.
+        return AXES[int(numbered[1])]
+    return _DECORATION.sub("", re.sub(r"[\W_]", "", _UNIT.sub("", name.strip().lower())))

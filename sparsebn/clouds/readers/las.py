@@ -1,20 +1,21 @@
 """LAS and LAZ, through laspy."""
 
+import copy
 import struct
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sparsebn.clouds.readers.columns import Columns, named
+from sparsebn.clouds.las_records import LasSource, opaque_format
 from sparsebn.extras import require
 
 # Reading in pieces keeps a header that claims too many points from claiming the memory too.
 _PIECE_BYTES = 64 << 20
-_RECORD_BYTES = 54  # A variable-length record with no content.
+_RECORD_BYTES, _EXTENDED_RECORD_BYTES = 54, 60  # Variable-length records with no content.
 
 
-def read_las(path: Path) -> Columns:
+def read_las(path: Path) -> LasSource:
     laspy, lazrs = require("laspy", "io"), require("lazrs", "io")
     size = path.stat().st_size
     try:
@@ -22,12 +23,17 @@ def read_las(path: Path) -> Columns:
         with laspy.open(path, read_evlrs=False) as file:
             header = file.header
             _check_length(header, size)
+            _check_extended_records(path, size, header)
+            file.read_evlrs()
+            # laspy knows only the first Extra Bytes record, and fails on a repeated name.
+            row_bytes = header.point_format.size
+            header.point_format.dimensions = opaque_format(header, row_bytes).dimensions
             if header.are_points_compressed and header.point_count:
                 _check_chunk_table(path, size, header.offset_to_point_data)
                 if header.point_count < _chunk_size(header, lazrs):
                     file.laz_backend = laspy.LazBackend.Lazrs  # The threaded one allocates a chunk.
-            pieces = file.chunk_iterator(_PIECE_BYTES // header.point_format.size)
-            records = [piece.array for piece in pieces]
+            piece_bytes = _PIECE_BYTES if header.are_points_compressed else size
+            pieces = [p.array.view(np.uint8) for p in file.chunk_iterator(piece_bytes // row_bytes)]
     except BaseException as error:
         damage = laspy.LaspyException, lazrs.LazrsError, struct.error, OverflowError
         # Rust's exception cannot be imported.
@@ -35,11 +41,16 @@ def read_las(path: Path) -> Columns:
             raise
         raise ValueError(f"it is truncated, damaged or not LAS ({error})") from error
 
-    records = records or [np.empty(0, header.point_format.dtype())]
-    joined = records[0] if len(records) == 1 else np.concatenate(records)
-    points = laspy.ScaleAwarePointRecord(joined, header.point_format, header.scales, header.offsets)
-    _, _, _, *others = header.point_format.dimension_names  # X, Y and Z are unscaled integers.
-    return named((name, np.asarray(points[name])) for name in ("x", "y", "z", *others))
+    records = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, np.uint8), *pieces])
+    return LasSource(header, records.reshape(-1, row_bytes))
+
+
+def adopt_las(las: Any) -> LasSource:
+    """A copy of a `laspy.LasData`."""
+    header, points = copy.deepcopy(las.header), las.points
+    header.scales, header.offsets = np.array(points.scales), np.array(points.offsets)
+    records = points.array.reshape(-1).copy().view(np.uint8)
+    return LasSource(header, records.reshape(-1, points.array.itemsize))
 
 
 def _check_offsets(path: Path, size: int) -> None:
@@ -48,6 +59,17 @@ def _check_offsets(path: Path, size: int) -> None:
         signature, points_start, records = struct.unpack("<4s92xII", file.read(104))
     if signature == b"LASF" and not records * _RECORD_BYTES <= points_start <= size:
         raise ValueError("it is truncated or damaged: its header claims more than it holds")
+
+
+def _check_extended_records(path: Path, size: int, header: Any) -> None:
+    """laspy would allocate whatever length a record after the points claims."""
+    end = header.start_of_first_evlr
+    with path.open("rb") as file:
+        for _ in range(header.number_of_evlrs):
+            file.seek(min(end + 20, size))
+            end += _EXTENDED_RECORD_BYTES + int.from_bytes(file.read(8), "little")
+            if end > size:
+                raise ValueError("it is truncated or damaged: its extended records are not whole")
 
 
 def _check_chunk_table(path: Path, size: int, points_start: int) -> None:

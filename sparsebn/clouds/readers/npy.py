@@ -8,9 +8,9 @@ import numpy as np
 from sparsebn.clouds.readers.columns import Columns, columns_of
 
 
-def read_npy(path: Path) -> Columns:
+def read_npy(path: Path, names: list[str] | None) -> Columns:
     try:  # Mapping checks the header's claims against the file before any memory is taken.
         mapped = np.lib.format.open_memmap(path, "r")
     except (ValueError, OverflowError, SyntaxError, TokenError, TypeError) as error:
         raise ValueError(f"it is truncated, pickled or not .npy ({error})") from error
-    return columns_of(np.array(mapped))
+    return columns_of(np.array(mapped), names)

@@ -7,6 +7,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsebn.clouds.readers.ascii_rows import read_rows
 from sparsebn.clouds.readers.columns import Columns, named
 from sparsebn.extras import require
 
@@ -33,7 +34,7 @@ def read_pcd(path: Path) -> Columns:
                 raise ValueError("FIELDS and TYPE do not agree")
         except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"its PCD header is incomplete or damaged ({error!r})") from error
-        columns = _columns(file, path.stat().st_size - file.tell(), encoding, row, points)
+        columns = _columns(file, path.stat().st_size - file.tell(), encoding, names, row, points)
     return named((name, column) for name, column in zip(names, columns, strict=True) if name != "_")
 
 
@@ -46,7 +47,12 @@ def _header(file: IO[bytes]) -> dict[str, list[str]]:
 
 
 def _columns(
-    file: IO[bytes], available: int, encoding: str, row: np.dtype[Any], points: int
+    file: IO[bytes],
+    available: int,
+    encoding: str,
+    names: list[str],
+    row: np.dtype[Any],
+    points: int,
 ) -> list[NDArray[Any]]:
     size, keys = points * row.itemsize, row.names or ()
     truncated = ValueError(f"it is truncated or damaged: it does not hold {points:,} whole points")
@@ -55,9 +61,10 @@ def _columns(
     if encoding == "ascii":
         if available < 2 * points * sum(row[key].shape[0] for key in keys) - 1:
             raise truncated
-        rows = np.loadtxt(file, row, ndmin=1)
+        columns = read_rows(file, names, [row[key] for key in keys])
     elif encoding == "binary":
         rows = np.fromfile(file, row, min(points, available // row.itemsize))
+        columns = [rows[key] for key in keys]
     elif encoding == "binary_compressed":
         packed, unpacked = struct.unpack("<II", file.read(8).ljust(8, b"\0"))
         if packed > available - 8 or not size == unpacked <= _MAX_LZF_RATIO * packed:
@@ -70,6 +77,6 @@ def _columns(
         return list(np.frombuffer(bytearray(data), by_field)[0])
     else:
         raise ValueError(f"its DATA is {encoding!r}, not ascii, binary or binary_compressed")
-    if len(rows) != points:
+    if len(columns[0]) != points:
         raise truncated
-    return [rows[key] for key in keys]
+    return columns

@@ -1,78 +1,125 @@
-"""Delimited text. The first rows tell its layout, and pandas reads it."""
+"""Delimited text. Its first lines tell the layout, and pandas reads the rows."""
 
 import csv
 import io
 import re
-from itertools import islice
+from collections.abc import Iterator
+from itertools import chain, islice, tee
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from sparsebn.clouds.readers.columns import Columns, axis_called, named, unnamed
+from sparsebn.clouds.fields import Column, as_column, names_a_measurement
+from sparsebn.clouds.readers.columns import Columns, axes_among, named_text
 from sparsebn.extras import require
 
-_SAMPLED_LINES = 500
-_DELIMITERS = ";", "|", ",", "\t", " "
-_SPREADSHEET_ERRORS = ["#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"]
-_MISSING = ["nan", "NaN", "NAN", "-nan", "NA", "N/A", "n/a", "null", *_SPREADSHEET_ERRORS]
-_COMMENT_MARK = rf"(?:#(?!{'|'.join(re.escape(error[1:]) for error in _SPREADSHEET_ERRORS)})|//)"
-_COMMENT = re.compile(rf"(?<![^\s\ufeff]){_COMMENT_MARK}[^\r\n]*")
+# The first of these that decodes. Judging by how the text looks would misread columns of numbers.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+_HEAD_BYTES, _HEAD_LINES = 1 << 20, 500
+_DELIMITERS = ";|,\t "
+_MISSING = ["nan", "NaN", "NAN", "-nan", "NA", "N/A", "n/a", "null", "NULL", "None"]
+_MISSING += ["#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"]
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+_COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|//|[\s,;|]*$)")
+_REMARK = re.compile(r"^([-+.,;|\d\seE]*\d) +(#|//) .*")  # After nothing but numbers.
+_HEADER_MARK = re.compile(r"^\s*(#|//)+ *((?i:columns|fields): *|(?=[^,;|\t]))")
+_NUMBERED_COLUMNS = re.compile(r",0,1,2[,\d]*\n|0,1,2(,3[,\d]*)?\n.*\.")  # As pandas writes them.
+_COUNT = re.compile(rb"(?m)^ *(\d+)[ \t,;]*\r?$")
 
 
-class _Layout(NamedTuple):
-    first_row: int
-    delimiter: str
-    width: int
-
-
-def read_text(path: Path) -> Columns:
-    content = path.read_bytes()
+def read_text(path: Path, names: list[str] | None) -> Columns:
+    decode = require("charset_normalizer", "io").from_path
+    text = decode(path, steps=1, chunk_size=1, threshold=99, cp_isolation=_ENCODINGS).best()
+    content = str(text or "").encode()
+    head = content[:_HEAD_BYTES].splitlines(keepends=True)[:_HEAD_LINES]
+    lines = [line.decode(errors="ignore").strip("\r\n") for line in head]
     try:
-        head = islice(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig"), _SAMPLED_LINES)
-        lines = [line.strip("\n") for line in head]
-        layout = _layout(lines)
-        table = _table(content, layout, _decimal_mark(lines[layout.first_row :], layout.delimiter))
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise ValueError(f"it is not UTF-8 text ({error})") from error
-
-    preamble = [line for line in lines[: layout.first_row] if re.search(r"\w", line)]
-    if preamble and (count := preamble[-1].strip(" \t;,")).isdecimal():
-        if int(count) != len(table):
-            raise ValueError(f"it is truncated: it holds {len(table):,} of {int(count):,} points")
-        preamble.pop()
-    width = layout.width
-    while width > 3 and table[width - 1].isna().all():  # Rows may end in a delimiter.
-        width -= 1
-    columns = [_numbers_or_words(column) for _, column in table.items()]
-    names = _names(preamble, layout.delimiter, width)
-    return unnamed(columns[:width]) if names is None else named(zip(names, columns, strict=False))
+        first, delimiter, header = _layout(lines, names)
+        body = b"\n" * first + content[sum(map(len, head[:first])) :]
+        if b"#" in body or b"//" in body or f"\n{delimiter * 2}".encode() in body:
+            body = "".join(_without_comments(body.decode(), delimiter, names or header)).encode()
+        stated = _COUNT.findall(b"".join(head[:first]))[-1:]
+        if stated:  # A file may hold several scans, each after its own count.
+            stated, body = stated + _COUNT.findall(body), _COUNT.sub(b"", body)
+        may_be_short = delimiter != " " and delimiter in "".join(lines[:first])
+        table = _table(body, lines[first:], delimiter, len(header or ()) * may_be_short)
+    except csv.Error as error:
+        raise ValueError(f"it is not delimited text ({error})") from error
+    if stated and (count := sum(map(int, stated))) != len(table):
+        raise ValueError(f"it is truncated: it holds {len(table):,} of {count:,} points")
+    columns = [_numbers_or_words(table[place], names or header or []) for place in table]
+    return named_text(columns, header, names, path.suffix.lower())
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    line = _COMMENT.sub("", line)
-    if delimiter == " ":
-        line = " ".join(line.split())
+    line = _REMARK.sub(r"\1", line)
+    if delimiter == " ":  # A unit belongs to the name before it.
+        line = re.sub(r" (?=[(\[])", "", " ".join(line.split()))
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return [cell.strip() for cell in cells]
 
 
 def _count_numbers(cells: list[str]) -> int:
-    return sum(_NUMBER.fullmatch(cell) is not None for cell in cells)
+    # "1,5 2,5 3,5 4" split at its commas has numbers too, but some share a cell.
+    shared = any(re.fullmatch(r"\d+(\s+[-+]?\d+)+", cell) for cell in cells)
+    return 0 if shared else sum(cell in _MISSING or bool(_NUMBER.fullmatch(cell)) for cell in cells)
 
 
-def _layout(lines: list[str]) -> _Layout:
-    """The first line with three numbers, and what parts them."""
+def _is_comment(line: str, names: list[str] | None) -> bool:
+    """Where the first column is no coordinate, a row may start with a name such as "#4"."""
+    if names and re.match(r"#\S", line) and names[0] not in axes_among(names).values():
+        return all(_count_numbers(_split(line, delimiter)) < 3 for delimiter in _DELIMITERS)
+    return _COMMENT.match(line) is not None
+
+
+def _layout(lines: list[str], names: list[str] | None) -> tuple[int, str, list[str] | None]:
+    """The first row's line, its delimiter, and the header."""
+    if _NUMBERED_COLUMNS.match("\n".join(lines[:2])):
+        return 1, ",", lines[0].split(",")
+    header, start = None, 0
     for row, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            cells = _split(line, delimiter)
-            # "1,5 2,5 3,5 4" split at its commas has numbers too, but some share a cell.
-            shared = any(re.fullmatch(r"\d+(\s+[-+]?\d+)+", cell) for cell in cells)
-            if _count_numbers(cells) >= 3 and not shared:
-                return _Layout(row, delimiter, len(cells))
-    raise ValueError(f"none of its first {len(lines)} lines holds three numbers")
+        splits = {mark: _split(_HEADER_MARK.sub("", line), mark) for mark in _DELIMITERS}
+        parting = [mark for mark, cells in splits.items() if _count_numbers(cells) >= 3]
+        naming = [cells for cells in splits.values() if len(axes_among(cells)) == 3]
+        if naming and not (header and (parting or _COMMENT.match(line))):
+            header, start = naming[0], row + 1
+        elif parting and not _is_comment(line, names or header):
+            break
+    else:
+        raise ValueError(f"none of its first {len(lines)} lines holds three numbers")
+    delimiter, width = parting[0], len(splits[parting[0]])
+    for earlier, line in reversed(list(enumerate(lines))[start:row]):
+        cells = _split(_HEADER_MARK.sub("", line), delimiter)
+        filled, numbers = sum(map(bool, cells)), _count_numbers(cells)
+        if _COMMENT.match(line) and (numbers or (delimiter == " " and not axes_among(cells))):
+            continue
+        is_open = header and line.count('"') % 2
+        if is_open or (2 <= filled <= 2 * numbers and len(cells) >= width - 1):
+            row = earlier  # It goes on in the next line, or lacks some of its numbers.
+        elif not header and filled >= max(width - 1, 3) and (not numbers or delimiter != " "):
+            header = cells
+    return row, delimiter, header
 
 
-def _decimal_mark(rows: list[str], delimiter: str) -> str:
+def _without_comments(body: str, delimiter: str, names: list[str] | None) -> Iterator[str]:
+    """The parser says how many lines a row takes, so nothing inside a cell is a comment."""
+    lines = io.StringIO(body, newline=None)
+    for line in lines:
+        if _is_comment(line, names):
+            yield "\n"
+        elif '"' in line:
+            parsed, taken = tee(chain([line], lines))
+            parser = csv.reader(parsed, delimiter=delimiter, skipinitialspace=True)
+            next(parser)
+            yield from islice(taken, parser.line_num)
+        else:
+            yield _REMARK.sub(r"\1", line) if "#" in line or "/" in line else line
+
+
+def _table(body: bytes, rows: list[str], delimiter: str, named: int) -> Any:
+    width = len(_split(rows[0], delimiter))
+    last = body[-4096:].splitlines(keepends=True)[-1].decode(errors="ignore")
+    if not re.search(r'["\r\n]', last) and 0 < len(_split(last, delimiter)) < width:
+        raise ValueError(f"it is truncated: its last row, {last!r}, is not {width} values")
     telling = '"' if delimiter == "," else ","  # Between commas, a decimal one is in quotes.
     cells = [cell for row in rows if telling in row for cell in _split(row, delimiter)]
     with_comma = [cell for cell in cells if "," in cell and _NUMBER.fullmatch(cell)]
@@ -81,64 +128,35 @@ def _decimal_mark(rows: list[str], delimiter: str) -> str:
             f"the comma in {with_comma[0]} could mark decimals or thousands: "
             "save the file with decimal points and no grouping"
         )
-    return "," if with_comma else "."
-
-
-def _table(content: bytes, layout: _Layout, decimal: str) -> Any:
-    if b"#" in content or b"/" in content:  # To pandas, a row that starts with #N/A is a comment.
-        content = _COMMENT.sub("", content.decode()).encode()
-    last = content[-4096:].decode("utf-8-sig", "replace").strip("\r\n ").splitlines()[-1]
-    if re.match(r'\s*"?[-+.\d]', last) and len(_split(last, layout.delimiter)) < layout.width:
-        raise ValueError(f"it is truncated: its last row, {last!r}, is not {layout.width} values")
-
-    spaced = layout.delimiter == " "
-    table = require("pandas", "io").read_csv(
-        io.BytesIO(content),
-        sep=r"\s+" if spaced else layout.delimiter,
-        decimal=decimal,
-        header=None,
-        skiprows=layout.first_row,
+    pandas = require("pandas", "io")
+    # Before 3.1, its default parser is exact only up to 15 digits.
+    is_coarse = pandas.__version__ < "3.1" and re.search(r"[.,]\d{9}", " ".join(rows))
+    return pandas.read_csv(
+        io.BytesIO(body),
+        sep=r"\s+" if delimiter == " " else delimiter,
+        decimal="," if with_comma else ".",
+        names=range(max(width, named)),
         skipinitialspace=True,
         low_memory=False,
         # Between spaces there are no empty cells, only rows that are too short.
         keep_default_na=False,
-        na_values=_MISSING if spaced else ["", *_MISSING],
+        na_values=_MISSING if delimiter == " " else ["", *_MISSING],
+        **({"float_precision": "round_trip"} if is_coarse else {}),
     )
-    if table.shape[1] != layout.width:
-        raise ValueError(f"line {layout.first_row + 1} cannot be split into columns")
-    return table.dropna(how="all") if table[0].hasnans else table
 
 
-def _numbers_or_words(column: Any) -> Any:
-    """A column that is half numbers or more must be all numbers."""
+def _numbers_or_words(column: Any, names: list[str]) -> Column:
+    """A column that is half numbers must be all numbers, unless it may hold names or codes."""
     if column.dtype.kind not in "biuf":
-        cells = column.dropna().astype(str).str.strip()
+        cells, name = column.dropna().astype(str).str.strip(), names[column.name :][:1]
         is_number = cells.str.fullmatch(_NUMBER.pattern, case=False)
-        if is_number.mean() >= 0.5:
-            odd = cells[~is_number] if not is_number.all() else cells[cells.str.contains("[.,]")]
-            if len(odd):
+        fractions = cells[is_number & cells.str.contains("[.,]")]
+        is_measured = not name or axes_among(name) or names_a_measurement(name[0]) or len(fractions)
+        if is_measured and is_number.mean() >= 0.5:
+            if len(odd := fractions if is_number.all() else cells[~is_number]):
                 raise ValueError(
                     f"point {odd.index[0] + 1}, column {column.name + 1} "
                     f"holds {odd.iloc[0]!r} where a number like the others should be"
                 )
             column = column.astype(float)
-    return column.to_numpy()
-
-
-def _names(preamble: list[str], delimiter: str, width: int) -> list[str] | None:
-    """From the last line that names the coordinates, comment or not."""
-    for line in reversed(preamble):
-        for candidate in (delimiter, *_DELIMITERS):
-            names = _split(line.lstrip("#/ "), candidate)
-            if {"x", "y", "z"} <= set(map(axis_called, names)):
-                while not names[-1]:
-                    names.pop()
-                if len(names) < width:
-                    raise ValueError(f"its header names {len(names)} columns, but it has {width}")
-                return [name or "index" for name in names]
-        cells = _split(line, delimiter)
-        if len(cells) >= width - 1 and 2 * _count_numbers(cells) >= len(cells):
-            raise ValueError(f"its first row, {line!r}, does not hold three numbers")
-    if preamble and sum(map(bool, names := _split(preamble[-1], delimiter))) >= width:
-        raise ValueError(f"its header {names} does not say which columns are x, y and z")
-    return None
+    return as_column(column.to_numpy(copy=True))

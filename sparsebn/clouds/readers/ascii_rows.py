@@ -1,0 +1,31 @@
+"""The rows of an ascii PLY or PCD file, whose header gives their types."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsebn.clouds.fields import Column
+from sparsebn.clouds.readers.columns import axes_among
+
+
+def read_rows(
+    lines: Iterable[bytes], names: Sequence[str], kinds: Sequence[np.dtype[Any]]
+) -> list[Column]:
+    """Coordinates keep all their digits: writers call them float32 and print many more."""
+    axes, columns = axes_among(names).values(), []
+    wide = [kind if kind.base.itemsize == 8 else ("f8", kind.shape) for kind in kinds]
+    rows = np.loadtxt(lines, np.dtype([("", kind) for kind in wide]), ndmin=1)
+    for name, kind, key in zip(names, kinds, rows.dtype.names or (), strict=True):
+        written, dtype = rows[key], kind.base
+        if name in axes and dtype.kind == "f":
+            dtype = written.dtype
+        elif name in ("rgb", "rgba") and ((written % 1 == 0) & (abs(written) < 2**32)).all():
+            dtype, written = np.dtype(np.uint32), written % 2**32  # The bits, whatever their type.
+        with np.errstate(invalid="ignore", over="ignore"):
+            column = written.astype(dtype)
+        lost = np.isinf(column) & ~np.isinf(written) if dtype.kind == "f" else column != written
+        if lost.any():
+            raise ValueError(f"{name!r} is declared as {dtype}, but holds {written[lost][0]:g}")
+        columns.append(column)
+    return columns
