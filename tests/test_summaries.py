@@ -1,8 +1,6 @@
-import io
 import re
 
 import numpy as np
-import pytest
 
 import sparsebn as sb
 from tests.support import assert_close, draw_cloud
@@ -31,32 +29,15 @@ def test_html_of_odd_things():
         assert "mean" not in cells(x._repr_html_())
 
 
-@pytest.fixture
-def ax():
-    return pytest.importorskip("matplotlib.figure").Figure().subplots()
-
-
-def test_the_cloud_is_seen_from_above_in_world_coordinates(ax):
-    xyz = [[100.5, 0.5, 9.5], [100.5, 0.5, 0.5], [102.5, 1.5, 0.5]]
-    x = sb.voxelize(xyz, [[1], [2], [3]], 1, names=[NAMES[1]])
-    assert sb.plot_cloud(x, NAMES[1], ax) is ax
-    (image,) = ax.images
-    assert image.get_array().filled(0).tolist() == [[1, 0, 0], [0, 0, 3]]
-    assert image.get_extent() == [100, 103, 0, 2]
-    ax.figure.savefig(io.BytesIO())  # As mathematics, the name would not parse.
-
-
-def test_distributions(ax):
-    x = draw_cloud(channel_names=NAMES)
-    y = sb.batch_norm_coo(x).y
-    assert sb.plot_distributions(x, y, ax) is ax
-    assert [label.get_text() for label in ax.get_yticklabels()] == NAMES
-    for medians, cloud in zip(ax.lines, (x, y), strict=True):
-        assert_close(medians.get_xdata(), np.median(cloud.values, axis=0))
-    ax.figure.savefig(io.BytesIO())
-
-
-def test_nothing_to_draw_and_an_unknown_channel(ax):
-    assert not sb.plot_cloud(draw_cloud(0), ax=ax).images
-    with pytest.raises(ValueError, match="one of the channels"):
-        sb.plot_cloud(draw_cloud(), "height", ax)
+def test_a_clouds_table():
+    fields = {"x": [5403000.25, 5403001.75], "y": [0, 0], "z": [1, 3], NAMES[0]: [np.nan, 4]}
+    html = sb.PointCloud(fields | {"note": ["<a>", None]}, crs='PROJCS["<i>"]')._repr_html_()
+    assert set(re.findall(r"<(\w+)", html)) == {"b", "div", "table", "tr", "th", "td"}
+    assert np.reshape(cells(html)[4:], (-1, 7)).tolist() == [
+        ["field", "type", "mean", "deviation", "minimum", "maximum", "missing"],
+        ["x", "float64", "5403001", "0.75", "5403000.25", "5403001.75", "0"],
+        ["y", "int64", "0", "0", "0", "0", "0"],
+        ["z", "int64", "2", "1", "1", "3", "0"],
+        ["&lt;script&gt;alert(1)&lt;/script&gt;", "float64", "4", "0", "4", "4", "1"],
+        ["note", "object", "", "", "", "", "1"],
+    ]

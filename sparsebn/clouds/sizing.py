@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 _VOXELS_ACROSS = 1000
 _SAMPLED = 16384
-_GOLDEN_SECTION = (5**0.5 - 1) / 2
+_SPREAD = np.sort(np.arange(_SAMPLED) * (5**0.5 - 1) / 2 % 1)
 _METRES_PER_DEGREE = 111_320
 _FEW_CELLS = 256
 
@@ -17,27 +17,33 @@ def default_voxel_size(points: NDArray[Any], degrees: bool = False) -> tuple[flo
     """A round size that gives about 1000 voxels across finite points [n, 3]."""
     if len(points) == 0:
         return 1.0, 1.0, 1.0
-    sample = points
-    if len(points) > _SAMPLED:  # An even step could keep hitting one beam of a scanner.
-        sample = points[(np.arange(_SAMPLED) * _GOLDEN_SECTION % 1 * len(points)).astype(np.intp)]
-    sample = sample.astype(np.float64)
+    sample = sample_of(points)
     units = np.ones(3)
     if degrees:
         latitude = min(abs(float(np.median(sample[:, 1]))), 89.0)
         units[:2] = _METRES_PER_DEGREE * cos(radians(latitude)), _METRES_PER_DEGREE
     with np.errstate(over="ignore", invalid="ignore"):
-        size = _round_down(_extent(points, sample, units) / _VOXELS_ACROSS)
+        low, high = bounds_without_strays(points, units)
+        size = _round_down(float(((high - low) * units).max()) / _VOXELS_ACROSS)
         x, y, z = (_round_down(size / unit) for unit in units)
         _check_spread(sample, x, y)
     return x, y, z
 
 
-def _extent(points: NDArray[Any], sample: NDArray[Any], units: NDArray[Any]) -> float:
-    """The longest side, without the outer tenth's points that a wide gap parts from the rest."""
+def sample_of(rows: NDArray[Any]) -> NDArray[np.float64]:
+    """Rows from all over. An even step could keep hitting one beam of a scanner."""
+    if len(rows) > _SAMPLED:
+        rows = rows.take((_SPREAD * len(rows)).astype(np.intp), axis=0)
+    return rows.astype(np.float64)
+
+
+def bounds_without_strays(points: NDArray[Any], units: NDArray[Any]) -> NDArray[np.float64]:
+    """The lowest and highest corner. Strays are up to a tenth, parted from the rest by a gap."""
+    sample = sample_of(points)
     ordered = np.sort(sample.T, axis=1)
     tail = (len(sample) + 5) // 10
     bulk = ((ordered[:, -1 - tail] - ordered[:, tail]) * units).max() or inf
-    sides = []
+    ends = []
     for column, values, unit in zip(points.T, ordered, units, strict=True):
         gap = bulk / unit / 2
         starts = np.flatnonzero(np.diff(values) > gap) + 1
@@ -47,8 +53,8 @@ def _extent(points: NDArray[Any], sample: NDArray[Any], units: NDArray[Any]) -> 
         if least < low or most > high:
             near = column[(column >= low) & (column <= high)]
             least, most = near.min(), near.max()
-        sides.append((float(most) - float(least)) * unit)
-    return float(max(sides))
+        ends.append((least, most))
+    return np.array(ends, np.float64).T
 
 
 def _round_down(size: float) -> float:
