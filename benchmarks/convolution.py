@@ -1,53 +1,90 @@
-"""Kernel map and convolution beside Paddle's and spconv's CPU paths, and a whole U-Net step."""
+"""Single convolutions: beside spconv's and Paddle's, and as a share of dense GEMM's rate.
 
+"layer" cells build their kernel map in every run. "rate" cells have it already, and "block" cells
+give the most that moving part of a norm into the convolution could save.
+"""
+
+from collections.abc import Callable
 from functools import partial
+from itertools import product
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import sparsebn as sb
 from benchmarks import scans
-from benchmarks.harness import Contender, Race, Trial, summarize
+from benchmarks.harness import Contender, Race, Trial, fastest, summarize, wanted
 from benchmarks.peers import threads
 from benchmarks.report import print_row
 
-# Paddle's map takes seconds at this size and grows quadratically, so it runs on few cells.
-_MAX_PADDLE_ROWS = 15_000
+_MAX_PADDLE_ROWS = 15_000  # Its map takes seconds at this size, and grows quadratically.
+_GEMM_SIDE = 2048
 
 
 class Layer(NamedTuple):
     scan: str
+    voxel_size: float
     channels: int
-    stride: int
+    stride: int = 1
     """1 is submanifold."""
+    mode: str = "forward"
+
+    def input(self, spconv: Any) -> Any:
+        import torch
+
+        from benchmarks.architectures import as_input
+
+        x = as_input(spconv, scans.read(self.scan).voxelize(self.voxel_size))
+        torch.manual_seed(0)
+        features = torch.randn(len(x.indices), self.channels)
+        return x.replace_feature(features.requires_grad_(self.mode != "forward"))
+
+    def module(self, spconv: Any) -> Any:
+        cls = spconv.SubMConv3d if self.stride == 1 else spconv.SparseConv3d
+        module = cls(self.channels, self.channels, 3, self.stride, 1, bias=False, indice_key="key")
+        return module.requires_grad_(self.mode != "forward")
 
 
-def inputs(layer: Layer) -> tuple[sb.SparseCOO, Any]:
-    rng, x = np.random.default_rng(0), scans.read(layer.scan).voxelize()
-    weight = rng.normal(0, 0.1, (3, 3, 3, layer.channels, layer.channels)).astype(np.float32)
-    return x.with_values(rng.standard_normal((x.nnz, layer.channels), np.float32)), weight
+def module_trial(name: str, thread_count: int, layer: Layer, mapped: bool = False) -> Trial:
+    from benchmarks.architectures import library
 
+    spconv = library(name, thread_count)
+    x, module = layer.input(spconv), layer.module(spconv)
+    first = module(x)
+    x.indice_dict = first.indice_dict if mapped else {}
 
-def convolve(x: sb.SparseCOO, weight: Any, stride: int) -> sb.SparseCOO:
-    return sb.sparse_conv(x, weight, stride=stride, padding=1, submanifold=stride == 1)
+    def run() -> Any:
+        y = module(x)
+        if layer.mode != "forward":
+            x.features.grad = module.weight.grad = None
+            y.features.backward(first.features.detach())
+        return y
 
-
-def trial(layer: Layer, run: Any, as_coo: Any) -> Trial:
-    def error(result: Any) -> float:
-        x, weight = inputs(layer)
-        expected = convolve(x.astype(np.float64), weight, layer.stride)
-        return float(abs(as_coo(result).coalesce().values - expected.values).max())
+    def error(y: Any) -> float:
+        weight = module.weight.detach().movedim(0, -1)
+        ours, exact = (
+            sb.SparseCOO.from_spconv(t.replace_feature(t.features.detach())) for t in (y, x)
+        )
+        exact = _convolve(exact.astype(np.float64), weight, layer.stride)
+        return float(abs(ours.coalesce().values - exact.coalesce().values).max())
 
     return Trial(run, error)
 
 
-def ours(layer: Layer) -> Trial:
-    return trial(layer, partial(convolve, *inputs(layer), layer.stride), lambda y: y)
+def _convolve(x: sb.SparseCOO, weight: Any, stride: int) -> sb.SparseCOO:
+    return sb.sparse_conv(x, weight, stride=stride, padding=1, submanifold=stride == 1)
 
 
-def paddle_conv(layer: Layer) -> Trial | None:
-    x, weight = inputs(layer)
-    if x.nnz > _MAX_PADDLE_ROWS or layer.channels != 32:
+def _arrays(layer: Layer) -> tuple[sb.SparseCOO, Any]:
+    rng, x = np.random.default_rng(0), scans.read(layer.scan).voxelize(layer.voxel_size)
+    weight = rng.normal(0, 0.1, (3, 3, 3, layer.channels, layer.channels)).astype(np.float32)
+    return x.with_values(rng.standard_normal((x.nnz, layer.channels), np.float32)), weight
+
+
+def paddle_trial(layer: Layer) -> Trial | None:
+    x, weight = _arrays(layer)
+    if x.nnz > _MAX_PADDLE_ROWS or layer.channels != 16 or layer.mode != "forward":
         return None
     import paddle
     from paddle.sparse.nn import functional
@@ -55,56 +92,105 @@ def paddle_conv(layer: Layer) -> Trial | None:
     paddle.base.core.set_num_threads(threads())
     function = functional.subm_conv3d if layer.stride == 1 else functional.conv3d
     run = partial(function, x.to_paddle(), paddle.to_tensor(weight), stride=layer.stride, padding=1)
-    return trial(layer, run, sb.SparseCOO.from_paddle)
+    exact = _convolve(x.astype(np.float64), weight, layer.stride).values
+    return Trial(run, lambda y: abs(sb.SparseCOO.from_paddle(y).coalesce().values - exact).max())
 
 
-def spconv_conv(layer: Layer, torch_threads: int) -> Trial:
-    import spconv.pytorch as spconv
+def gemm_trial(name: str, _layer: Layer) -> Trial:
+    square: Any = np.random.default_rng(0).standard_normal((_GEMM_SIDE, _GEMM_SIDE), np.float32)
+    if name == "torch":
+        import torch
+
+        square = torch.from_numpy(square)
+    return Trial(lambda: square @ square)
+
+
+def _layers(layers: list[Layer]) -> None:
+    rivals = {
+        "Paddle": paddle_trial,
+        "spconv": partial(module_trial, "spconv", threads()),
+        "spconv1": partial(module_trial, "spconv", 1),
+    }
+    ratios = {}
+    with Race({"sparsebn": partial(module_trial, "sparsebn", threads()), **rivals}) as race:
+        for layer in layers:
+            cell, mode = _label("layer", layer).rsplit(", ", 1)
+            ratios[f"{cell}, {mode}"] = print_row(cell, mode, race.run(layer), rivals)
+    summarize("a layer with its kernel map", ratios, 1)
+
+
+def _rates(layers: list[Layer]) -> None:
+    dense = {name: partial(gemm_trial, name) for name in ("numpy", "torch")}
+    ours = partial(module_trial, "sparsebn", threads(), mapped=True)
+    with Race({"sparsebn": ours, **dense}) as race:
+        for layer in layers:
+            scores, kmap = race.run(layer), sb.KernelMap.of(_arrays(layer)[0], 3, submanifold=True)
+            products = sum(len(rows) for rows, _ in kmap.pairs) * layer.channels**2
+            rate = (2 if layer.mode == "forward" else 6) * products / scores["sparsebn"].seconds
+            best = fastest(scores, dense)
+            gemm = 2 * _GEMM_SIDE**3 / scores[best].seconds
+            print(
+                f"{_label('rate', layer):56} {rate / 1e9:4.0f} GFLOP/s, "
+                f"{rate / gemm:4.0%} of {best}'s GEMM at {gemm / 1e9:.0f}",
+                flush=True,
+            )
+
+
+def _blocks(layers: list[Layer]) -> None:
     import torch
 
-    torch.set_num_threads(torch_threads)
-    torch.set_grad_enabled(False)
-    x, weight = inputs(layer)
-    cls = spconv.SubMConv3d if layer.stride == 1 else spconv.SparseConv3d
-    module = cls(layer.channels, layer.channels, 3, layer.stride, 1, bias=False)
-    module.weight.copy_(torch.from_numpy(weight).movedim(-1, 0))
-    return trial(layer, partial(module, x.to_spconv()), sb.SparseCOO.from_spconv)
+    from benchmarks.architectures import library
+    from sparsebn import core
+    from sparsebn.torch import BatchNorm
+
+    spconv = library("sparsebn", threads())
+    for layer in layers:
+        convolution, norm = layer.module(spconv), BatchNorm(layer.channels)
+        x, activated = convolution(layer.input(spconv)), partial(norm, activation="relu")
+        block = spconv.SparseSequential(convolution, norm, torch.nn.ReLU())
+        with torch.no_grad():
+            first, moments = _in_turn(partial(convolution, x), lambda y: core.measure(y, -1))
+            training = sum(_in_turn(partial(convolution, x), activated))
+            block.eval()
+            apart = sum(_in_turn(partial(convolution, x), activated))
+            joined = sum(_in_turn(partial(block, x), len))
+        print(
+            f"{_label('block', layer):56} {first * 1e3:6.2f} ms; the moments are "
+            f"{moments / training:.1%} of training; "
+            f"joining gains {apart / joined - 1:.1%} in inference",
+            flush=True,
+        )
 
 
-def unet_step(scan: str, converted: bool) -> Trial:
-    import spconv.pytorch as spconv
-    import torch
+def _in_turn(first: Callable[[], Any], second: Callable[[Any], Any]) -> tuple[float, float]:
+    marks = []
+    for _ in range(31):
+        start, features = perf_counter(), first().features
+        middle, _ = perf_counter(), second(features)
+        marks.append((middle - start, perf_counter() - middle))
+    return tuple(np.median(marks, axis=0))
 
-    from benchmarks.unet import UNet, training_step
-    from sparsebn.torch import convert
 
-    # On the CPU, spconv is right only on one thread, and its backward asks for a CUDA stream.
-    torch.set_num_threads(1)
-    spconv.ops.get_current_stream = lambda: 0
-    model = convert(UNet(32)).fuse() if converted else UNet(32)
-    return Trial(training_step(model, scans.read(scan).voxelize().to_spconv()))
+def _label(group: str, layer: Layer) -> str:
+    kind = "subm" if layer.stride == 1 else "stride 2"
+    return (
+        f"{group}: {layer.scan[:5]} {layer.voxel_size} m, {layer.channels} ch, {kind}, {layer.mode}"
+    )
 
 
 def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
-    names = scans.available("kitti_000000.bin", "nuscenes_lidar_top.pcd.bin", "sample_c.las")
-    widths = 4, 32, 128, 5 + seed % 90
-    layers = [Layer(name, width, stride) for name in names for width in widths for stride in (1, 2)]
-    rivals = {
-        "Paddle": paddle_conv,
-        "spconv": partial(spconv_conv, torch_threads=threads()),
-        "spconv1": partial(spconv_conv, torch_threads=1),
+    scan, modes = scans.available("kitti_000000.bin")[0], ("forward", "both ways")
+    widths = 3, 16, 66, 5 + seed % 90
+    shapes = [*product((0.2, 5.0), widths), (0.8, 128), (3.0, 256)]
+    narrow, wide = (
+        [(0.125, 16), (0.125, 32)],
+        [(0.2, 64), (0.2, 66), (0.2, 96), (0.8, 128), (1.6, 256)],
+    )
+    groups = {
+        "layer": (_layers, [Layer(scan, *a, *b) for a in shapes for b in product((1, 2), modes)]),
+        "rate": (_rates, [Layer(scan, *shape, 1, mode) for shape in wide for mode in modes]),
+        "block": (_blocks, [Layer(scan, *shape) for shape in narrow + wide]),
     }
-    ratios = {}
-    with Race({"sparsebn": ours, **rivals}) as race:
-        for layer in layers[:1] if quick else layers:
-            cell = f"{layer.scan[:8]}, {layer.channels} channels"
-            mode = "submanifold" if layer.stride == 1 else "stride 2"
-            ratios[f"{cell}, {mode}"] = print_row(cell, mode, race.run(layer), rivals)
-    steps = {
-        "sparsebn": partial(unet_step, converted=True),
-        "stock": partial(unet_step, converted=False),
-    }
-    with Race(steps) as race:
-        print_row(f"U-Net on {names[0]}", "training step", race.run(names[0]), ["stock"])
-    print()
-    summarize("kernel map and convolution", ratios, 1)
+    for group, (run, layers) in groups.items():
+        if chosen := [layer for layer in layers if wanted(_label(group, layer))]:
+            run(chosen[:1] if quick else chosen)

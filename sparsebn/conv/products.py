@@ -18,6 +18,7 @@ from sparsebn.conv.pairing import SOURCE_SIDE, START, STOP, Routes
 from sparsebn.coo.sorting import Keys
 from sparsebn.jit import (
     LANES,
+    SHARES,
     TILE_ROWS,
     Constant,
     Crew,
@@ -29,6 +30,7 @@ from sparsebn.jit import (
     call,
     crew_for,
     first_at_least,
+    for_each_chunk,
     for_each_item,
     free,
     gather,
@@ -36,6 +38,7 @@ from sparsebn.jit import (
     load,
     prefetch,
     row_values,
+    share_of,
     splat,
     store,
     transpose_square,
@@ -85,14 +88,11 @@ def weight_gradient(
     if _steps(out)[2] != 1:
         routes, source, target, out = routes.reversed(), target, source, out.transpose(0, 2, 1)
     # Each block of rows has sums of its own, so the blocks must not depend on the threads.
-    rows = len(target)
-    blocks = max(1, min(rows // _BLOCK_ROWS, _MAX_PARTIAL_BYTES // out.nbytes))
-    partials = out[None] if blocks == 1 else np.empty((blocks, *out.shape), out.dtype)
-    sizes = _sizes(partials[0], rows, blocks)
-    kernel = _correlate[out.dtype.type, "int32", "int64", *[out.dtype] * 3]
-    kernel(_crew(routes, out, threads), sizes, blocks, *routes, source, target, partials)
-    if blocks > 1:
-        out[...] = partials.sum(axis=0)
+    blocks = max(1, min(len(target) // _BLOCK_ROWS, _MAX_PARTIAL_BYTES // out.nbytes))
+    partials = out if blocks == 1 else np.empty((blocks, out.size), out.dtype)
+    crew, sizes = _crew(routes, out, threads), _sizes(out, len(target), blocks)
+    kernel = _correlate[out.dtype.type, "int32", "int64", *[out.dtype] * 4]
+    kernel(crew, sizes, blocks, *routes, source, target, partials, out)
 
 
 def _crew(routes: Routes, weight: Floats, threads: int) -> Crew:
@@ -241,6 +241,7 @@ def _correlate(
     source: Values,
     target: Values,
     partials: Values,
+    out: Values,
 ) -> None:
     floats = zeros(work, crew.threads * (_BATCH + sizes.source_channels), _PANEL)
     lists = zeros(np.int64, crew.threads + 1, max(_BATCH, sizes.source_channels) + LANES)
@@ -249,6 +250,9 @@ def _correlate(
     routes, operands = (places, spans, source_rows, target_rows), (source, target, partials)
     items = blocks * len(spans) * sizes.panels
     for_each_item(crew, items, _correlate_block, (sizes, routes, operands, floats, lists))
+    size = len(spans) * sizes.source_channels * sizes.target_channels
+    if blocks > 1:
+        for_each_chunk(crew, SHARES, False, _add_blocks, (partials, blocks, size, out))
     free(floats)
     free(lists)
 
@@ -301,3 +305,13 @@ def _correlate_block(
         for lane in range(0, columns, LANES):
             total = load(sums, row * width + lane, LANES)
             store(partials, corner + row * sizes.source_step + lane, columns - lane, total)
+
+
+@inlined
+def _add_blocks(share: int, partials: Values, blocks: int, size: int, out: Values) -> None:
+    start, stop = share_of(_pieces(size, LANES), share)
+    for at in range(start * LANES, stop * LANES, LANES):
+        total = splat(0.0)
+        for block in range(blocks):
+            total += load(partials, block * size + at, size - at)
+        store(out, at, size - at, total)

@@ -7,6 +7,7 @@ the two as its derivatives, and derivatives of any order follow.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +28,7 @@ def convolve_untracked(routes: Routes, features: Tensor, taps: Tensor, finish: F
     if taps.stride(1) != 1 and taps.stride(2) != 1:
         taps = taps.contiguous()
     out = taps.new_empty(len(routes.target_rows), taps.shape[2])
-    operands = _packed(features, taps), taps.numpy(force=True), finish, out.numpy()
+    operands = _packed(features, taps), _viewed(taps), finish, _viewed(out)
     products.convolve(routes, *operands, torch.get_num_threads())
     return out
 
@@ -38,7 +39,12 @@ def finish_of(taps: Tensor, bias: Tensor | None) -> Finish:
 
 
 def _packed(tensor: Tensor, like: Tensor) -> Floats:
-    return tensor.to(like.dtype).contiguous().numpy(force=True)
+    return _viewed(tensor.to(like.dtype).contiguous())
+
+
+def _viewed(tensor: Tensor) -> Floats:
+    """Not `tensor.numpy()`, after which PyTorch could never resize or free the memory."""
+    return np.from_dlpack(tensor.detach())  # type: ignore[return-value]
 
 
 class _Convolve(torch.autograd.Function):
@@ -75,7 +81,7 @@ class _Correlate(torch.autograd.Function):
         out = torch.empty_like(like)
         if out.stride(1) != 1 and out.stride(2) != 1:
             out = like.new_empty(like.shape)
-        operands = _packed(source, like), _packed(target, like), out.numpy()
+        operands = _packed(source, like), _packed(target, like), _viewed(out)
         products.weight_gradient(routes, *operands, torch.get_num_threads())
         return out
 

@@ -258,7 +258,7 @@ class SparseConvolution(SparseModule):
 
 def _as_rows(indices: Indices) -> Tensor:
     """A copy, since model code edits a tensor's indices in place."""
-    return torch.from_numpy(indices.T.copy())
+    return torch.tensor(indices.T).contiguous()
 
 
 class _Forward(SparseConvolution):
