@@ -3,6 +3,7 @@
 The records are kept as bytes, so that whatever is not changed is written back bit for bit.
 """
 
+import struct
 from collections.abc import Iterator
 from itertools import count
 from typing import Any, NamedTuple
@@ -144,7 +145,9 @@ class LasSource(NamedTuple):
             if wkt := record.record_data_bytes().decode(errors="replace").strip("\0' \n"):
                 return str(wkt)
         for record in self._variable_records(PROJECTION, GEO_KEYS):
-            keys = {key.id: key.value_offset for key in getattr(record, "geo_keys", ())}
+            data = record.record_data_bytes()
+            entries = struct.iter_unpack("<H4xH", data[8 : len(data) // 8 * 8])
+            keys: dict[int, int] = dict(entries)
             projected = keys.get(_MODEL_KEY, int(_PROJECTED_KEY in keys)) == 1
             plan, height = (
                 keys.get(_PROJECTED_KEY if projected else _GEOGRAPHIC_KEY, 0),

@@ -69,6 +69,8 @@ def test_text_as_people_save_it(tmp_path, style):
     ("content", "cause"),
     [
         ("", "holds three numbers"),
+        ("name,x,y,z\na,1,2,3\nTotal,1,2,3\n", "its last row is a 'Total'"),
+        ('x,y,z\n"1,234.5",2,3\n', "without grouping"),
         ("a,b,c,d\n" + ROWS, "does not say which columns are x, y and z"),
         ("x,y,z\n" + ROWS, "names 3 columns, but it has 4"),
         ("x,y,z,z\n" + ROWS, "more than one field is called 'z'"),

@@ -89,6 +89,22 @@ def bytes_of(las):
     return las.points.array.view("u1").reshape(len(las.points), -1)
 
 
+def projection_in(path):
+    """The CRS records, without laspy, which changes some as it parses them."""
+    records = path.read_bytes().split(b"LASF_Projection\0")[1:]
+    return [record[36 : 36 + int.from_bytes(record[2:4], "little")] for record in records]
+
+
+def test_padding_among_the_geotiff_keys_does_not_become_a_key(paths):
+    las, keys = laspy.read(tile(paths[0], [], [], 3, "1.2")), (3072, 0, 1, 25832)
+    padded = struct.pack("<12H", 1, 1, 0, 1, *keys, 0, 0, 0, 0)
+    las.vlrs.append(laspy.VLR("LASF_Projection", 34735, "", padded))
+    las.write(paths[0])
+    for source, written in ((paths[0], padded), (laspy.read(paths[0]), padded[:16])):
+        sb.write_points(paths[1], cloud := sb.read_points(source), overwrite=True)
+        assert (cloud.crs, projection_in(paths[1])) == ("EPSG:25832", [written])
+
+
 @pytest.mark.parametrize("point_format", range(11))
 def test_every_standard_field_agrees_with_laspy_and_can_be_changed(tmp_path, point_format):
     las = laspy.read(tile(tmp_path / "in.las", point_format=point_format))
@@ -118,6 +134,7 @@ def test_real_tiles_come_back_bit_for_bit(clouds, paths, name):
     for key in ("scales", "offsets", "version", "uuid", "system_identifier", "generating_software"):
         assert np.all(getattr(las.header, key) == getattr(source.header, key))
     assert sb.read_points(paths[1]).crs == cloud.crs
+    assert projection_in(paths[1]) == projection_in(clouds / name)
     assert las.header.parse_crs() == source.header.parse_crs()
 
 

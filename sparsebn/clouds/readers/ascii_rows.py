@@ -1,12 +1,21 @@
-"""The rows of an ascii PLY or PCD file, whose header gives their types."""
+"""What PLY and PCD share: a header of lines, and ascii rows of the types that it gives."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
 
 import numpy as np
 
 from sparsebn.clouds.fields import Column
 from sparsebn.clouds.readers.columns import axes_among
+
+_MAX_LINE_BYTES = 1 << 16
+
+
+def header_lines(file: IO[bytes]) -> Iterator[str]:
+    while line := file.readline(_MAX_LINE_BYTES):
+        if b"\r" in line.strip():
+            raise ValueError("it is not text with line feeds at the ends of its lines")
+        yield line.decode("utf-8-sig", "replace").strip()
 
 
 def read_rows(

@@ -2,6 +2,7 @@
 
 import copy
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from sparsebn.extras import require
 
 # Reading in pieces keeps a header that claims too many points from claiming the memory too.
 _PIECE_BYTES = 64 << 20
-_RECORD_BYTES, _EXTENDED_RECORD_BYTES = 54, 60  # Variable-length records with no content.
+# What comes before the content of a variable-length record, and of an extended one.
+_RECORD, _EXTENDED_RECORD = struct.Struct("<2x16sHH32s"), struct.Struct("<2x16sHQ32s")
 
 
 def read_las(path: Path) -> LasSource:
@@ -23,8 +25,6 @@ def read_las(path: Path) -> LasSource:
         with laspy.open(path, read_evlrs=False) as file:
             header = file.header
             _check_length(header, size)
-            _check_extended_records(path, size, header)
-            file.read_evlrs()
             # laspy knows only the first Extra Bytes record, and fails on a repeated name.
             row_bytes = header.point_format.size
             header.point_format.dimensions = opaque_format(header, row_bytes).dimensions
@@ -41,6 +41,7 @@ def read_las(path: Path) -> LasSource:
             raise
         raise ValueError(f"it is truncated, damaged or not LAS ({error})") from error
 
+    _restore_variable_records(path, size, header)
     records = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, np.uint8), *pieces])
     return LasSource(header, records.reshape(-1, row_bytes))
 
@@ -49,6 +50,10 @@ def adopt_las(las: Any) -> LasSource:
     """A copy of a `laspy.LasData`."""
     header, points = copy.deepcopy(las.header), las.points
     header.scales, header.offsets = np.array(points.scales), np.array(points.offsets)
+    for directory in header.vlrs.get("GeoKeyDirectoryVlr"):
+        # laspy counts padding as a key, and GDAL then finds no CRS in the file that is written.
+        directory.geo_keys = [key for key in directory.geo_keys if key.id]
+        directory.geo_keys_header.number_of_keys = len(directory.geo_keys)
     records = points.array.reshape(-1).copy().view(np.uint8)
     return LasSource(header, records.reshape(-1, points.array.itemsize))
 
@@ -57,19 +62,32 @@ def _check_offsets(path: Path, size: int) -> None:
     """laspy would allocate all the space before the points, and every record said to be there."""
     with path.open("rb") as file:
         signature, points_start, records = struct.unpack("<4s92xII", file.read(104))
-    if signature == b"LASF" and not records * _RECORD_BYTES <= points_start <= size:
+    if signature == b"LASF" and not records * _RECORD.size <= points_start <= size:
         raise ValueError("it is truncated or damaged: its header claims more than it holds")
 
 
-def _check_extended_records(path: Path, size: int, header: Any) -> None:
-    """laspy would allocate whatever length a record after the points claims."""
-    end = header.start_of_first_evlr
+def _restore_variable_records(path: Path, size: int, header: Any) -> None:
+    """As the bytes in the file. laspy would write those that it has parsed back differently."""
+    laspy = require("laspy", "io")
+
+    def records(start: int, count: int, layout: struct.Struct) -> Iterator[Any]:
+        file.seek(min(start, size))
+        for _ in range(count):
+            end = file.tell() + layout.size
+            user, number, length, text = layout.unpack(file.read(layout.size).ljust(layout.size))
+            if end + length > size:
+                raise ValueError("it is truncated or damaged: its header's records are not whole")
+            user, text = (s.partition(b"\0")[0].decode("ascii", "ignore") for s in (user, text))
+            record = laspy.VLR(user, number, text, file.read(length))
+            if user != "laszip encoded":
+                yield record
+
     with path.open("rb") as file:
-        for _ in range(header.number_of_evlrs):
-            file.seek(min(end + 20, size))
-            end += _EXTENDED_RECORD_BYTES + int.from_bytes(file.read(8), "little")
-            if end > size:
-                raise ValueError("it is truncated or damaged: its extended records are not whole")
+        start, count = struct.unpack("<94xH4xI", file.read(104))
+        header.vlrs[:] = records(start, count, _RECORD)
+        if header.number_of_evlrs:
+            extended = records(header.start_of_first_evlr, header.number_of_evlrs, _EXTENDED_RECORD)
+            header.evlrs = type(header.vlrs)(extended)
 
 
 def _check_chunk_table(path: Path, size: int, points_start: int) -> None:

@@ -7,12 +7,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn.clouds.readers.ascii_rows import read_rows
+from sparsebn.clouds.readers.ascii_rows import header_lines, read_rows
 from sparsebn.clouds.readers.columns import Columns, named
 from sparsebn.extras import require
 
 _KINDS = {"F": "f", "I": "i", "U": "u"}
-_MAX_LINE_BYTES = 1 << 16
 _MAX_LZF_RATIO = 88  # Three bytes repeat at most 264.
 
 
@@ -40,9 +39,10 @@ def read_pcd(path: Path) -> Columns:
 
 def _header(file: IO[bytes]) -> dict[str, list[str]]:
     header: dict[str, list[str]] = {}
-    while "DATA" not in header and (line := file.readline(_MAX_LINE_BYTES)):
-        if words := line.decode("utf-8-sig", "replace").split():
-            header[words[0].upper()] = words[1:]
+    for key, *words in filter(None, map(str.split, header_lines(file))):
+        header[key.upper()] = words
+        if "DATA" in header:
+            break
     return header
 
 

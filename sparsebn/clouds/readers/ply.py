@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsebn.clouds.fields import Column
-from sparsebn.clouds.readers.ascii_rows import read_rows
+from sparsebn.clouds.readers.ascii_rows import header_lines, read_rows
 from sparsebn.clouds.readers.columns import Columns, axes_among, named
 
 TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}
@@ -17,7 +17,6 @@ CRS_COMMENT = "comment crs "
 
 _ALL_TYPES = TYPES | {np.dtype(code).name: code for code in (*TYPES.values(), "i8", "u8", "f2")}
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
-_MAX_LINE_BYTES = 1 << 16
 
 
 class _Property(NamedTuple):
@@ -57,11 +56,12 @@ def read_ply(path: Path) -> tuple[Columns, str | None]:
 
 
 def _header(file: IO[bytes]) -> tuple[str, list[_Element], str | None]:
-    if file.readline(_MAX_LINE_BYTES).decode("utf-8-sig", "replace").strip().lower() != "ply":
+    lines = header_lines(file)
+    if next(lines, "").lower() != "ply":
         raise ValueError("it does not start with 'ply'")
     encoding, crs = "", None
     elements: list[_Element] = []
-    while line := file.readline(_MAX_LINE_BYTES).decode(errors="replace"):
+    for line in lines:
         match line.split():
             case ["format", encoding, *_]:
                 pass
@@ -74,11 +74,11 @@ def _header(file: IO[bytes]) -> tuple[str, list[_Element], str | None]:
                 dtype = np.dtype(_ORDERS[encoding] + _ALL_TYPES[kind])
                 elements[-1].properties.append(_Property(" ".join(words), dtype, None))
             case ["element", *_]:
-                raise ValueError(line.strip())
+                raise ValueError(line)
             case ["end_header"] if any(element.scalars() for element in elements):
                 return encoding, [element for element in elements if element.properties], crs
             case _ if line.startswith(CRS_COMMENT):
-                crs = line.removeprefix(CRS_COMMENT).strip()
+                crs = line.removeprefix(CRS_COMMENT)
     raise ValueError("it has no points or no end")
 
 

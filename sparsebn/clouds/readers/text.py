@@ -8,7 +8,9 @@ from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
-from sparsebn.clouds.fields import Column, as_column, names_a_measurement
+import numpy as np
+
+from sparsebn.clouds.fields import Column, names_a_measurement
 from sparsebn.clouds.readers.columns import Columns, axes_among, named_text
 from sparsebn.extras import require
 
@@ -23,7 +25,8 @@ _COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|//|[\s,;|]*$)")
 _REMARK = re.compile(r"^([-+.,;|\d\seE]*\d) +(#|//) .*")  # After nothing but numbers.
 _HEADER_MARK = re.compile(r"^\s*(#|//)+ *((?i:columns|fields): *|(?=[^,;|\t]))")
 _NUMBERED_COLUMNS = re.compile(r",0,1,2[,\d]*\n|0,1,2(,3[,\d]*)?\n.*\.")  # As pandas writes them.
-_COUNT = re.compile(rb"(?m)^ *(\d+)[ \t,;]*\r?$")
+_TOTAL = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
+_COUNT = re.compile(rb"\n *(\d+)[ \t,;]*(?=\n|$)")
 
 
 def read_text(path: Path, names: list[str] | None) -> Columns:
@@ -37,9 +40,10 @@ def read_text(path: Path, names: list[str] | None) -> Columns:
         body = b"\n" * first + content[sum(map(len, head[:first])) :]
         if b"#" in body or b"//" in body or f"\n{delimiter * 2}".encode() in body:
             body = "".join(_without_comments(body.decode(), delimiter, names or header)).encode()
-        stated = _COUNT.findall(b"".join(head[:first]))[-1:]
+        stated = _COUNT.findall("\n".join(["", *lines[:first]]).encode())[-1:]
         if stated:  # A file may hold several scans, each after its own count.
-            stated, body = stated + _COUNT.findall(body), _COUNT.sub(b"", body)
+            parts = _COUNT.split(body.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
+            stated, body = stated + parts[1::2], b"".join(parts[::2])
         may_be_short = delimiter != " " and delimiter in "".join(lines[:first])
         table = _table(body, lines[first:], delimiter, len(header or ()) * may_be_short)
     except csv.Error as error:
@@ -85,7 +89,9 @@ def _layout(lines: list[str], names: list[str] | None) -> tuple[int, str, list[s
         elif parting and not _is_comment(line, names or header):
             break
     else:
-        raise ValueError(f"none of its first {len(lines)} lines holds three numbers")
+        raise ValueError(
+            f"none of its first {len(lines)} lines holds three numbers without grouping or units"
+        )
     delimiter, width = parting[0], len(splits[parting[0]])
     for earlier, line in reversed(list(enumerate(lines))[start:row]):
         cells = _split(_HEADER_MARK.sub("", line), delimiter)
@@ -147,16 +153,19 @@ def _table(body: bytes, rows: list[str], delimiter: str, named: int) -> Any:
 
 def _numbers_or_words(column: Any, names: list[str]) -> Column:
     """A column that is half numbers must be all numbers, unless it may hold names or codes."""
-    if column.dtype.kind not in "biuf":
-        cells, name = column.dropna().astype(str).str.strip(), names[column.name :][:1]
-        is_number = cells.str.fullmatch(_NUMBER.pattern, case=False)
-        fractions = cells[is_number & cells.str.contains("[.,]")]
-        is_measured = not name or axes_among(name) or names_a_measurement(name[0]) or len(fractions)
-        if is_measured and is_number.mean() >= 0.5:
-            if len(odd := fractions if is_number.all() else cells[~is_number]):
-                raise ValueError(
-                    f"point {odd.index[0] + 1}, column {column.name + 1} "
-                    f"holds {odd.iloc[0]!r} where a number like the others should be"
-                )
-            column = column.astype(float)
-    return as_column(column.to_numpy(copy=True))
+    if column.dtype.kind in "biuf":
+        return np.array(column)
+    cells, name = column.dropna().astype(str).str.strip(), names[column.name :][:1]
+    if _TOTAL.fullmatch(str(column.iloc[-1])):
+        raise ValueError(f"its last row is a {column.iloc[-1]!r}, not a point: remove it")
+    is_number = cells.str.fullmatch(_NUMBER.pattern, case=False)
+    fractions = cells[is_number & cells.str.contains("[.,]")]
+    is_measured = not name or axes_among(name) or names_a_measurement(name[0]) or len(fractions)
+    if not (is_measured and is_number.mean() >= 0.5):
+        return np.array(cells.reindex(column.index))
+    if len(odd := fractions if is_number.all() else cells[~is_number]):
+        raise ValueError(
+            f"point {odd.index[0] + 1}, column {column.name + 1} "
+            f"holds {odd.iloc[0]!r} where a number like the others should be"
+        )
+    return np.array(column, float)
