@@ -30,6 +30,7 @@ __all__ = [
     "instance_norm_coo_grad",
     "load",
     "load_layer",
+    "load_scaler",
     "plot_cloud",
     "plot_distributions",
     "read_points",
@@ -75,7 +76,7 @@ _NAMES_BY_MODULE = {
         "instance_norm_coo_grad",
     ],
     "scaler": ["Scaler"],
-    "storage": ["load", "load_layer", "save"],
+    "storage": ["load", "load_layer", "load_scaler", "save"],
 }
 
 if TYPE_CHECKING:
@@ -84,11 +85,11 @@ if TYPE_CHECKING:
     from sparsebn.clouds.readers import read_points
     from sparsebn.clouds.simulate import simulate_scan
     from sparsebn.clouds.voxels import voxelize
-    from sparsebn.clouds.writers import write_points  # type: ignore[import-untyped, import-not-found, attr-defined, unused-ignore]
+    from sparsebn.clouds.writers import write_points
     from sparsebn.conv.convolution import sparse_conv, sparse_conv_grad
     from sparsebn.conv.kernel_map import KernelMap
     from sparsebn.coo import SparseCOO
-    from sparsebn.coo.stacking import stack, unstack  # type: ignore[import-untyped, import-not-found, attr-defined, unused-ignore]
+    from sparsebn.coo.stacking import stack, unstack
     from sparsebn.core import Gradients
     from sparsebn.dtypes import statistics_dtype
     from sparsebn.folding import fold_batch_norm
@@ -102,14 +103,14 @@ if TYPE_CHECKING:
     from sparsebn.grid import VoxelGrid
     from sparsebn.layer import BatchNorm
     from sparsebn.moments import Moments
-    from sparsebn.per_cloud import (  # type: ignore[import-untyped, import-not-found, attr-defined, unused-ignore]
+    from sparsebn.per_cloud import (  # type: ignore[import-untyped, import-not-found, unused-ignore]
         group_norm_coo,
         group_norm_coo_grad,
         instance_norm_coo,
         instance_norm_coo_grad,
     )
-    from sparsebn.scaler import Scaler  # type: ignore[import-untyped, import-not-found, attr-defined, unused-ignore]
-    from sparsebn.storage import load, load_layer, save
+    from sparsebn.scaler import Scaler
+    from sparsebn.storage import load, load_layer, load_scaler, save
 
 else:  # Hidden from type checkers, which would otherwise accept any name.
 

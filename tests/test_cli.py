@@ -46,7 +46,7 @@ def test_several_files_as_one_batch(clouds, tmp_path):
     ("arguments", "message"),
     [
         (["missing.bin"], "No such file"),
-        ([__file__], "its extension must be one of"),
+        ([__file__], "must end in one of"),
         (["--features", "colour"], "must be among ['x', 'y', 'z', 'intensity', 'ring']"),
         (["--voxel-size", "-1"], "must be one positive number"),
         (["-o", "no/such/folder.npz"], "no/such/folder.npz"),

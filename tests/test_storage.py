@@ -1,10 +1,12 @@
+import json
 import os
+import pickle
 
 import numpy as np
 import pytest
 
 import sparsebn as sb
-from tests.support import DTYPES, ROOT, assert_same, draw_cloud
+from tests.support import DTYPES, ROOT, assert_close, assert_same, draw_cloud, run_python
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, "int16"])
@@ -50,6 +52,112 @@ def test_a_layer_round_trips_alone_or_beside_a_cloud(tmp_path):
     for back in (sb.load(tmp_path / "alone.npz"), sb.load_layer(tmp_path / "both.npz")):
         assert (repr(back), back.dtype, back.affine) == (repr(layer), np.float32, False)
         assert_same(back(x).values, layer(x).values)
+
+
+def test_a_layer_keeps_its_channel_names(tmp_path):
+    x = draw_cloud(channel_names=list("abcd"))
+    sb.save(path := tmp_path / "layer.npz", sb.BatchNorm(4, activation=("leaky_relu", 0.2)).fit(x))
+    back = sb.load(path)
+    assert (back.channel_names, back.activation) == (tuple("abcd"), ("leaky_relu", 0.2))
+    with pytest.raises(ValueError, match="channel"):
+        back(draw_cloud(channel_names=list("dcba")))
+
+
+def test_a_scaler_round_trips_and_goes_on_learning(tmp_path):
+    first, second = (draw_cloud(seed=seed, channel_names=list("abcg")) for seed in (0, 1))
+    for x in (first, second):
+        x.values[:, 3], x.values[::7, 0] = x.indices[0], np.nan
+    scaler = sb.Scaler(["c", "a"], by="g", shared=[("a", "c")], dtype="float64").fit(first)
+    sb.save(tmp_path / "alone.npz", scaler)
+    sb.save(tmp_path / "both.npz", first, scaler)
+    expected = pickle.loads(pickle.dumps(scaler)).partial_fit(second).transform(second).values
+    for back in (sb.load(tmp_path / "alone.npz"), sb.load_scaler(tmp_path / "both.npz")):
+        assert (repr(back), back._repr_html_()) == (repr(scaler), scaler._repr_html_())
+        assert back.transform(first).values.tobytes() == scaler.transform(first).values.tobytes()
+        assert_same(back.partial_fit(second).transform(second).values, expected)
+    with pytest.raises(ValueError, match="holds no layer, only a scaler"):
+        sb.load_layer(tmp_path / "alone.npz")
+    with pytest.raises(ValueError, match="call fit first"):
+        sb.save(tmp_path / "new.npz", sb.Scaler())
+
+
+def test_the_version_rises_only_for_what_version_1_cannot_hold(tmp_path):
+    for item, version in ((draw_cloud(), 1), (sb.BatchNorm(4), 1), (sb.Scaler().fit([[1]]), 2)):
+        sb.save(path := tmp_path / "x.npz", item)
+        with np.load(path) as arrays:
+            assert json.loads(arrays["sparsebn"].item())["version"] == version
+
+
+@pytest.mark.parametrize("name", ["tile.laz", "tile.PLY", "tile.pcd.bin", "tile.csv", "tile.npy"])
+def test_a_scan_is_never_replaced_by_a_zip(tmp_path, name):
+    (path := tmp_path / name).write_bytes(b"the scan")
+    with pytest.raises(ValueError, match=r"path .* is that of a point cloud"):
+        sb.save(path, draw_cloud())
+    assert path.read_bytes() == b"the scan"
+
+
+@pytest.mark.parametrize("index", [9, -1])
+def test_indices_edited_beyond_the_shape_are_refused(tmp_path, index):
+    x = draw_cloud()
+    x.indices[2, 0] = index
+    with pytest.raises(ValueError, match=f"indices reach {index} on axis 2"):
+        sb.save(tmp_path / "x.npz", x)
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_flipped_bit_in_an_arrays_header_is_never_read_as_other_values(tmp_path):
+    sb.save(path := tmp_path / "x.npz", draw_cloud(rows=1400))  # More than zipfile reads ahead.
+    whole = path.read_bytes()
+    start = whole.rindex(b"\x93NUMPY")
+    for position in (start + 8, start + 9, whole.index(b"1400", start)):
+        for bit in range(8):
+            flipped = bytearray(whole)
+            flipped[position] ^= 1 << bit
+            path.write_bytes(flipped)
+            with pytest.raises(ValueError, match="cannot load"):
+                sb.load(path)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux's memory limit")
+def test_under_a_memory_limit_an_intact_file_is_not_called_damaged(tmp_path):
+    sb.save(path := tmp_path / "x.npz", sb.SparseCOO([[0]], np.zeros((1, 20_000_000), np.float32)))
+    code = f"""
+        import resource
+        from sparsebn import load
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 20_000_000, -1))
+        try:
+            load({str(path)!r})
+        except MemoryError:
+            print("no memory")
+    """
+    assert run_python(code) == "no memory"
+
+
+def test_what_the_release_pickled_opens_whole_and_works():
+    with (ROOT / "tests" / "formats" / "numpy_objects.pickle").open("rb") as file:
+        x, grid, layer, moments, expected = pickle.load(file)
+    assert (x.channel_names, x.shape, x.dtype) == (("z", "höhe"), (1, 4, 4, 4, 2), np.float32)
+    assert x.grid == grid == sb.VoxelGrid((0.5, 0.5, 0.25), (636_000, 849_000, 400))
+    assert_same(x.indices, expected["indices"])
+    assert x.kmaps["k"].fits(x)
+    convolved = sb.sparse_conv(x, expected["weight"], submanifold=True, key="k")
+    assert_close(convolved.values, expected["convolved"], 1e-5)
+
+    assert (layer.momentum, layer.epsilon, layer.unbiased, layer.training) == (
+        0.5,
+        1e-3,
+        True,
+        True,
+    )
+    assert_close(layer(x).values, expected["y"])
+    assert_close(layer.backward(x).values, expected["x_grad"], 1e-5)
+    assert_close(layer.running_var, expected["running_var"])
+    assert "BatchNorm" in layer._repr_html_()
+
+    both = moments + sb.Moments.of(x)
+    assert (moments.count, both.count, both.channel_names) == (x.nnz, 2 * x.nnz, x.channel_names)
+    assert_close(both.variance, x.values.var(axis=0))
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):
