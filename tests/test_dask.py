@@ -53,6 +53,63 @@ def test_it_is_lazy_but_checks_its_arguments_at_once():
         sbd.moments(x.astype(int))
 
 
+def from_loader(load, tiles=3):
+    blocks = [dask.delayed(load)(tile) for tile in range(tiles)]
+    return da.concatenate([da.from_delayed(block, X.shape, X.dtype) for block in blocks])
+
+
+@pytest.mark.parametrize(
+    "augment", [lambda rng: X + np.float32(rng.normal(0, 9)), lambda rng: rng.permutation(X)]
+)
+def test_a_loader_that_does_not_repeat_itself_is_refused_unless_it_is_persisted(augment):
+    rng = np.random.default_rng(0)
+    x = from_loader(lambda _: augment(rng))
+    with pytest.raises(ValueError, match=r"came out differently .* x\.persist\(\)"):
+        sbd.batch_norm(x).y.compute(scheduler="sync")
+    x = x.persist(scheduler="sync")
+    assert reference_batch_norm(x.compute()).error(sbd.batch_norm(x).y.compute()) <= 1
+
+
+@pytest.mark.parametrize(("later", "loads_per_tile"), [({"retries": 2}, 2), ({"priority": 1}, 1)])
+def test_every_load_runs_where_its_annotations_say(tmp_path, later, loads_per_tile):
+    distributed = pytest.importorskip("distributed")
+
+    def load(tile):
+        with (tmp_path / "loads").open("a") as log:
+            log.write(f"{distributed.get_worker().name} ")
+        return X
+
+    with dask.annotate(workers=[1], priority=2):
+        x = from_loader(load, 6)
+    with dask.annotate(**later):
+        x = x + 0
+    options = {"dashboard_address": None, "local_directory": tmp_path, "processes": False}
+    options |= {"protocol": "tcp://", "host": "127.0.0.1"}
+    with (
+        dask.config.set({"optimization.fuse.active": False}),  # Or Dask itself drops annotations.
+        distributed.Client(**options, n_workers=2, threads_per_worker=1),
+    ):
+        y = sbd.batch_norm(x).y.compute()
+    assert reference_batch_norm(np.tile(X, (6, 1))).error(y) <= 1
+    assert (tmp_path / "loads").read_text().split() == ["1"] * 6 * loads_per_tile
+
+
+def test_with_query_planning():
+    code = """
+        import dask.array as da, numpy as np, sparsebn as sb, sparsebn.dask as sbd
+        assert da.array_expr_enabled()
+        values = np.random.default_rng(0).normal(5, 2, (99, 4))
+        x = da.from_array(values, (10, 3)) * 2
+        for options in ({}, {"is_test": True, "mean": np.ones(4), "variance": np.ones(4)}):
+            lazy = sbd.batch_norm(x, residual=x, **options)
+            expected = sb.batch_norm(2 * values, residual=2 * values, **options)
+            for ours, theirs in zip(lazy[:5], expected):
+                np.testing.assert_allclose((ours + 0).compute(), theirs, atol=1e-12)
+        print(sbd.moments(x.persist()).compute().count)
+    """
+    assert run_python(code, DASK_ARRAY__QUERY_PLANNING="True") == "99"
+
+
 def test_tasks_start_no_threads_of_their_own():
     code = """
         import dask.array as da, numba, sparsebn.dask
@@ -74,6 +131,8 @@ def test_persisted_and_shuffled_arrays_on_a_cluster(tmp_path):
             assert reference_batch_norm(X).error(sbd.batch_norm(source).y.compute()) <= 1
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_four_times_the_workers_memory_from_disk_to_disk_despite_a_killed_worker(tmp_path):
     distributed = pytest.importorskip("distributed")
     tiles, rows, limit = 342, 750_000, 500e6
