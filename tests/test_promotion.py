@@ -61,6 +61,39 @@ def test_each_fault_is_caught_and_explained(dtype, narrow, explanation):
     assert_dtype_promotion(textbook(narrow), dtypes=[np.float32, np.float64])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("spread", "explanation"),
+    [
+        (lambda x, given: np.sqrt((x.var(0, ddof=1) if given is None else given) + 1e-5), "ddof=1"),
+        (lambda x, given: np.sqrt((x.var(0) if given is None else given) + 1e-3), "is 0.001, not"),
+        (lambda x, given: np.sqrt(x.var(0) if given is None else given) + 1e-5, "after the root"),
+        (lambda x, given: (x.var(0) if given is None else given) + 1e-5, "it is not scale"),
+    ],
+)
+def test_another_formula_is_not_blamed_on_rounding(dtype, spread, explanation):
+    def batch_norm(values, mean, variance, scale, bias, is_test):
+        x = values.astype(np.float64)
+        centred = x - (mean if is_test else x.mean(0))
+        y = scale * centred / spread(x, variance if is_test else None) + bias
+        return y.astype(values.dtype)
+
+    with pytest.raises(AssertionError, match=f"formula differs.*{explanation}") as failure:
+        assert_dtype_promotion(batch_norm, dtype)
+    assert "rounded" not in str(failure.value)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_rounding_every_step_is_not_blamed_on_the_formula(dtype):
+    def batch_norm(values, *arguments):
+        *vectors, is_test = arguments
+        return textbook()(values, *(vector.astype(values.dtype) for vector in vectors), is_test)[0]
+
+    with pytest.raises(AssertionError, match="is rounded") as failure:
+        assert_dtype_promotion(batch_norm, dtype)
+    assert "formula" not in str(failure.value)
+
+
 def test_float64_computed_in_float32_is_caught():
     def narrowed(values, *rest):
         return sb.batch_norm(values.astype(np.float32), *rest).y.astype(values.dtype)

@@ -4,14 +4,16 @@ Each case is easy for arithmetic in the statistics dtype, and goes visibly wrong
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from sparsebn.dtypes import PRECISIONS, dtype_name, numpy_dtype, precision_of
+from sparsebn.dtypes import PRECISIONS, checked_dtype, dtype_name, numpy_dtype, precision_of
+from sparsebn.testing.formulas import formula_fault
 from sparsebn.testing.reference import reference_batch_norm
 from sparsebn.testing.registrations import Registration, registration
 
@@ -47,7 +49,22 @@ _TRAPS = {
 
 @dataclass(frozen=True)
 class PromotionCase:
-    """One dtype and one trap. `case.check(fn)` raises an AssertionError that explains itself."""
+    """One dtype and one trap: data that goes wrong if a certain step is rounded too early.
+
+    `promotion_cases` makes them.
+
+    Parameters
+    ----------
+    dtype : str
+        That of the values.
+    trap : str
+        Such as "accumulation". docs/dtypes.md lists them.
+
+    Examples
+    --------
+    >>> PromotionCase("float16", "overflow").expected.saved_mean
+    'float32'
+    """
 
     dtype: str
     trap: str
@@ -61,10 +78,22 @@ class PromotionCase:
 
     @property
     def expected(self) -> Registration:
+        """The dtypes that the inputs have and the outputs must have."""
         return registration(self.dtype)
 
     def arguments(self) -> tuple[Any, ...]:
-        """A fresh (values, mean, variance, scale, bias, is_test), the same every time."""
+        """A fresh (values, mean, variance, scale, bias, is_test), the same every time.
+
+        Returns
+        -------
+        tuple
+            Five NumPy arrays and a bool.
+
+        Examples
+        --------
+        >>> PromotionCase("float16", "training").arguments()[0].shape
+        (64, 4)
+        """
         trap, rng = _TRAPS[self.trap], np.random.default_rng(0)
         mean = trap.mean + trap.deviation * rng.uniform(-0.5, 0.5, _CHANNELS)
         deviation = trap.deviation * rng.uniform(0.8, 1.2, _CHANNELS)
@@ -79,24 +108,66 @@ class PromotionCase:
         )
 
     def check(self, fn: BatchNormFunction) -> None:
+        """Raise an AssertionError that explains itself, if `fn` gets this case wrong.
+
+        Parameters
+        ----------
+        fn : callable
+            As for `assert_dtype_promotion`.
+
+        Returns
+        -------
+        None
+
+        Examples
+        --------
+        >>> from sparsebn import batch_norm
+        >>> PromotionCase("float16", "overflow").check(batch_norm)
+        """
         if faults := self.faults(fn):
             raise AssertionError(f"{self}: {'; '.join(faults)}")
 
     def faults(self, fn: BatchNormFunction) -> list[str]:
-        """What `fn` gets wrong on this case."""
+        """What `fn` gets wrong on this case.
+
+        Parameters
+        ----------
+        fn : callable
+            As for `assert_dtype_promotion`.
+
+        Returns
+        -------
+        list of str
+            Empty if it passes.
+
+        Examples
+        --------
+        >>> PromotionCase("float32", "training").faults(lambda values, *_: values[0])
+        ['it must give y with shape (64, 4), alone or first in a tuple']
+        """
+        if not callable(fn):
+            raise TypeError(f"fn must be a function, not {type(fn).__name__}")
         arguments = self.arguments()
         try:
-            with np.errstate(all="ignore"):
-                result = fn(*arguments)
+            outputs = _outputs_of(fn, *arguments)
         except Exception as error:
             first_line = str(error).strip().partition("\n")[0]
             return [f"it raised {type(error).__name__}: {first_line}"]
-        results = result if isinstance(result, tuple | list) else [result]
-        named = zip(_OUTPUTS, results, strict=False)
-        outputs = {name: np.asarray(array) for name, array in named if array is not None}
         if "y" not in outputs or outputs["y"].shape != arguments[0].shape:
             return [f"it must give y with shape {arguments[0].shape}, alone or first in a tuple"]
-        return self._dtype_faults(outputs) + self._value_faults(outputs)
+        faults = self._dtype_faults(outputs)
+        if symptoms := self._symptoms(outputs):
+            faults.append(f"{', '.join(symptoms)}, {self._cause(fn)}")
+        return faults
+
+    def _cause(self, fn: BatchNormFunction) -> str:
+        trap = _TRAPS[self.trap]
+        with suppress(Exception):  # If it fails on a few rows, the trap is all there is to go by.
+            if fault := formula_fault(
+                lambda *a: _outputs_of(fn, *a)["y"], self.dtype, trap.is_test
+            ):
+                return f"because its formula differs, whatever the dtype: {fault}"
+        return f"as when {trap.cause.format(statistics=self.expected.mean)}"
 
     def _dtype_faults(self, outputs: dict[str, NDArray[Any]]) -> list[str]:
         return [
@@ -105,7 +176,7 @@ class PromotionCase:
             if array.size and dtype_name(array.dtype) != getattr(self.expected, name)
         ]
 
-    def _value_faults(self, outputs: dict[str, NDArray[Any]]) -> list[str]:
+    def _symptoms(self, outputs: dict[str, NDArray[Any]]) -> list[str]:
         trap, statistics = _TRAPS[self.trap], self.expected.mean
         # In inference Paddle leaves the saved statistics uninitialized.
         defined = _OUTPUTS[:3] if trap.is_test else _OUTPUTS
@@ -119,21 +190,38 @@ class PromotionCase:
         error = abs(outputs["y"].astype(np.float64) - exact)
         if (error > half_step + _SLACK[statistics] * (1 + abs(exact))).any():
             symptoms.append(f"y is off by {error.max():.1e}")
-        cause = trap.cause.format(statistics=statistics)
-        return [f"{', '.join(symptoms)}, as when {cause}"] if symptoms else []
+        return symptoms
 
 
-def promotion_cases(dtypes: Iterable[Any] | None = None) -> list[PromotionCase]:
-    """The cases for `dtypes`: by default all four, or all but bfloat16 without ml_dtypes.
+def _outputs_of(fn: BatchNormFunction, *arguments: Any) -> dict[str, NDArray[Any]]:
+    with np.errstate(all="ignore"):
+        result = fn(*arguments)
+    named = zip(_OUTPUTS, result if isinstance(result, tuple | list) else [result], strict=False)
+    return {name: np.asarray(array) for name, array in named if array is not None}
 
+
+def promotion_cases(dtypes: Iterable[DTypeLike] | DTypeLike | None = None) -> list[PromotionCase]:
+    """List the kit's cases, for example to make a pytest test of each.
+
+    Parameters
+    ----------
+    dtypes : dtype or iterable of dtypes, optional
+        Left out, they are all four, or all but bfloat16 if ml_dtypes is not installed.
+
+    Returns
+    -------
+    list of PromotionCase
+
+    Examples
+    --------
     >>> [str(case) for case in promotion_cases(["float16"])][2:5]
     ['float16-accumulation', 'float16-offset', 'float16-epsilon']
     """
     if dtypes is None:
         dtypes = [name for name in PRECISIONS if name != "bfloat16" or find_spec("ml_dtypes")]
-    elif isinstance(dtypes, str | type | np.dtype):
+    elif isinstance(dtypes, str | type) or not isinstance(dtypes, Iterable):
         dtypes = [dtypes]
-    names = [precision_of(dtype, "dtypes").name for dtype in dtypes]
+    names = [precision_of(checked_dtype(dtype, "dtypes"), "dtypes").name for dtype in dtypes]
     if not names:
         raise ValueError("dtypes is empty, so there would be nothing to check")
     for name in names:
@@ -141,11 +229,29 @@ def promotion_cases(dtypes: Iterable[Any] | None = None) -> list[PromotionCase]:
     return [PromotionCase(name, trap) for name in names for trap in _TRAPS]
 
 
-def assert_dtype_promotion(fn: BatchNormFunction, dtypes: Iterable[Any] | None = None) -> None:
-    """Check `fn(values, mean, variance, scale, bias, is_test)` on every case.
+def assert_dtype_promotion(
+    fn: BatchNormFunction, dtypes: Iterable[DTypeLike] | DTypeLike | None = None
+) -> None:
+    """Check that a batch norm computes in wide enough dtypes, and returns the right ones.
 
-    It gets NumPy arrays with channels last, must use an epsilon of 1e-5, and gives `y` or Paddle's
-    tuple (y, mean_out, variance_out, saved_mean, saved_variance, ...).
+    Parameters
+    ----------
+    fn : callable
+        Called as `fn(values, mean, variance, scale, bias, is_test)`, on NumPy arrays with their
+        channels last. It must use an epsilon of 1e-5, and return `y` or Paddle's tuple
+        (y, mean_out, variance_out, saved_mean, saved_variance, ...).
+    dtypes : dtype or iterable of dtypes, optional
+        As for `promotion_cases`.
+
+    Returns
+    -------
+    None
+        An AssertionError lists each failing case with its likely cause.
+
+    Examples
+    --------
+    >>> from sparsebn import batch_norm
+    >>> assert_dtype_promotion(batch_norm, ["float16", "float32"])
     """
     cases = promotion_cases(dtypes)
     failures = [f"{case}: {'; '.join(faults)}" for case in cases if (faults := case.faults(fn))]
