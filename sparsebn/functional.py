@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 
 from sparsebn import core
 from sparsebn.backends import backend_for
-from sparsebn.backends.interface import Reserve
+from sparsebn.backends.interface import Parameters, Reserve, Update
 from sparsebn.backends.tables import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT
 from sparsebn.coo import SparseCOO, checked_coo, container_of, facts_of, values_beside
+from sparsebn.coo.containers import BARE, SPARSE_COO, Container
 from sparsebn.core import ActivationLike, Gradients, activation_of
 from sparsebn.core.arguments import channel_axis, checked_flag, paddle_update
 from sparsebn.dtypes import dtype_name
@@ -127,25 +128,9 @@ def batch_norm(
     array([[-1., -1.],
            [ 1.,  1.]])
     """
-    update = paddle_update(momentum, unbiased, in_place=False)
-    frozen = checked_flag(use_global_stats, "use_global_stats") or (
-        checked_flag(is_test, "is_test")
-        and not checked_flag(trainable_statistics, "trainable_statistics")
-    )
-    y, report, reserve = core.forward(
-        x,
-        channel_axis(data_layout),
-        (mean, variance, scale, bias),
-        epsilon,
-        None if frozen else update,
-        activation_of(activation),
-        residual,
-        out,
-    )
-    report = backend_for(y).release(report)
-    return BatchNormResult(
-        y, report[MEAN_OUT], report[VARIANCE_OUT], report[USED_MEAN], report[USED_INVSTD], reserve
-    )
+    parameters = mean, variance, scale, bias
+    mode = is_test, use_global_stats, trainable_statistics, unbiased, momentum
+    return _normalize(BARE, x, parameters, mode, epsilon, data_layout, activation, residual, out)
 
 
 def batch_norm_coo(
@@ -211,24 +196,42 @@ def batch_norm_coo(
     array([[0.],
            [1.]])
     """
-    y, *rest = batch_norm(
-        checked_coo(x, _FOR_ARRAYS).values,
-        mean,
-        variance,
-        scale,
-        bias,
-        is_test,
-        momentum,
-        epsilon,
-        data_layout,
-        use_global_stats,
-        trainable_statistics,
-        activation=activation,
-        residual=values_beside(x, residual, "residual"),
-        unbiased=unbiased,
-        out=values_beside(x, out, "out"),
+    checked_coo(x, _FOR_ARRAYS)
+    parameters = mean, variance, scale, bias
+    mode = is_test, use_global_stats, trainable_statistics, unbiased, momentum
+    return _normalize(
+        SPARSE_COO, x, parameters, mode, epsilon, data_layout, activation, residual, out
     )
-    return BatchNormResult._make((x.with_values(y), *rest))
+
+
+def _normalize(
+    container: Container,
+    x: Any,
+    parameters: Parameters,
+    mode: tuple[bool, bool, bool, bool, float],
+    epsilon: float,
+    data_layout: str,
+    activation: Any,
+    residual: Any,
+    out: Any,
+) -> BatchNormResult[Any]:
+    is_test, use_global_stats, trainable_statistics, unbiased, momentum = mode
+    update: Update | None = paddle_update(momentum, unbiased, False)
+    if checked_flag(use_global_stats, "use_global_stats") or (
+        checked_flag(is_test, "is_test")
+        and not checked_flag(trainable_statistics, "trainable_statistics")
+    ):
+        update = None
+    axis, activation = channel_axis(data_layout), activation_of(activation)
+    if residual is not None or out is not None:
+        residual, out = values_beside(x, residual, "residual"), values_beside(x, out, "out")
+    values = container.features(x)
+    y, report, reserve = core.forward(
+        values, axis, parameters, epsilon, update, activation, residual, out
+    )
+    report = backend_for(y).release(report)
+    statistics = report[MEAN_OUT], report[VARIANCE_OUT], report[USED_MEAN], report[USED_INVSTD]
+    return BatchNormResult(container.replace(x, y), *statistics, reserve)
 
 
 def batch_norm_grad(x: ArrayLike, y_grad: ArrayLike, result: BatchNormResult[Dense]) -> Gradients:

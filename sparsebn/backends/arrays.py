@@ -4,8 +4,10 @@ from collections.abc import Hashable, Sequence
 from enum import Enum
 from typing import Any, Protocol
 
-from sparsebn.backends.interface import Array, Order, Parameters
+from sparsebn.backends.interface import Array, Layout, Order, Parameters
 from sparsebn.dtypes import Precision
+
+Traits = tuple[Hashable, Layout]
 
 
 class Overlap(Enum):
@@ -17,10 +19,11 @@ class Overlap(Enum):
 class Arrays(Protocol):
     """How a backend holds arrays."""
 
-    def traits(self, x: Any, residual: Any, parameters: Parameters) -> Hashable:
-        """All that the checks on these arguments look at, but for the size of x's first axis.
+    def traits(self, x: Any, axis: int, other: Any, parameters: Parameters) -> Traits | None:
+        """The arguments' kinds and x's layout, or None if any argument is irregular.
 
-        None if they are not all arrays of this backend's own kind.
+        Regular ones are None, or are contiguous in this backend's memory, with `other` shaped like
+        x and one parameter for each channel. Of those, checks can tell only kinds apart.
         """
 
     def adopt(self, array: Any, role: str) -> Array:

@@ -1,32 +1,18 @@
 """How a backend holds NumPy arrays."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from sparsebn.backends.arrays import Overlap, order_by_strides
-from sparsebn.backends.interface import Array, Order, Parameters
+from sparsebn.backends.interface import Array, Order
 from sparsebn.dtypes import FLOAT32, FLOAT64, Precision, numpy_dtype
 
 _PLAIN = frozenset((FLOAT32, FLOAT64))
 
 
 class NumpyArrays:
-    def traits(self, x: Any, residual: Any, parameters: Parameters) -> Hashable:
-        if type(x) is not np.ndarray:
-            return None
-        found: list[Hashable] = [x.dtype, x.shape[1:], x.flags.c_contiguous]
-        for array in (residual, *parameters):
-            if array is None:
-                found.append(None)
-            elif type(array) is np.ndarray:
-                shape = array.shape if array.ndim < 2 else array.shape == x.shape
-                found += array.dtype, shape, array.flags.num
-            else:
-                return None
-        return tuple(found)
-
     def adopt(self, array: Any, role: str) -> Array:
         if type(array) is np.ndarray:
             return array

@@ -1,6 +1,6 @@
 """How a backend holds the PyTorch tensors of one device."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsebn.backends.arrays import Overlap, order_by_strides
-from sparsebn.backends.interface import Array, Order, Parameters
+from sparsebn.backends.arrays import Overlap, Traits, order_by_strides
+from sparsebn.backends.interface import Array, Order, Parameters, layout_of
 from sparsebn.backends.numpy_arrays import NumpyArrays
 from sparsebn.dtypes import Precision, dtype_name
 
@@ -22,21 +22,23 @@ class TorchArrays:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def traits(self, x: Any, residual: Any, parameters: Parameters) -> Hashable:
-        shape = x.shape
-        found: list[Hashable] = [*shape][1:]
-        try:
-            for tensor in (x, residual, *parameters):
-                if tensor is None:
-                    found.append(None)
-                elif tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg():
-                    size = shape if tensor is x else tensor.shape
-                    found += tensor.dtype, tensor.device, size if len(size) < 2 else size == shape
-                else:
-                    return None
-        except (AttributeError, RuntimeError):  # Not a tensor, or one without strides.
+    def traits(self, x: Any, axis: int, other: Any, parameters: Parameters) -> Traits | None:
+        shape, kinds = x.shape, []
+        if len(shape) < 2 or not shape[axis]:
             return None
-        return tuple(found)
+        vector = (shape[axis],)
+        for tensor, expected in zip(
+            (x, other, *parameters), (shape, shape, *[vector] * 4), strict=True
+        ):
+            if tensor is not None and not (
+                isinstance(tensor, Tensor)
+                and self._is_addressable(tensor)
+                and tensor.is_contiguous()
+                and tensor.shape == expected
+            ):
+                return None
+            kinds.append(None if tensor is None else tensor.dtype)
+        return (self, *kinds), (*shape, 1) if len(shape) == 2 else layout_of((*shape,), axis)
 
     def adopt(self, array: Any, role: str) -> Array:
         if isinstance(array, Tensor) and self._is_addressable(array):

@@ -1,5 +1,6 @@
 """Checks on the scalar arguments that every interface shares."""
 
+from functools import lru_cache
 from math import inf
 from numbers import Integral, Real
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from sparsebn.backends.interface import Update
 
 _CHANNEL_AXES = {"NHWC": -1, "NDHWC": -1, "NLC": -1, "NC": -1, "NCHW": 1, "NCDHW": 1, "NCL": 1}
+_update = lru_cache(Update)
 
 
 def channel_axis(layout: str, role: str = "data_layout") -> int:
@@ -50,16 +52,16 @@ def checked_momentum(momentum: Any) -> float:
 
 def paddle_update(momentum: Any, unbiased: Any, in_place: bool) -> Update:
     """Paddle's convention: `momentum` weights the old value."""
-    momentum = checked_momentum(momentum)
-    return Update(momentum, 1 - momentum, checked_flag(unbiased, "unbiased"), in_place)
+    keep = checked_momentum(momentum)
+    return _update(keep, 1 - keep, checked_flag(unbiased, "unbiased"), in_place)
 
 
 def pytorch_update(momentum: Any) -> Update:
     """PyTorch's convention: in place, `momentum` weights the batch, the variance is unbiased."""
-    number = momentum if type(momentum) is float else _number(momentum, "momentum")
-    if not -inf < number < inf:
+    take = momentum if type(momentum) is float else _number(momentum, "momentum")
+    if not -inf < take < inf:
         raise ValueError(f"momentum is {momentum}, but must be finite")
-    return Update(1 - number, number, True, True)
+    return _update(1 - take, take, True, True)
 
 
 def _number(value: Any, role: str) -> float:

@@ -1,11 +1,19 @@
 """The backward. It takes its layout and its kernels from the forward."""
 
+from collections.abc import Hashable
+from operator import is_
 from typing import Any, NamedTuple
 
 from sparsebn.backends import backend_for
-from sparsebn.backends.interface import Reserve
+from sparsebn.backends.interface import Array, Reserve
+from sparsebn.backends.passes import Plan
 from sparsebn.core.operands import Operands
 from sparsebn.dtypes import PRECISIONS, dtype_name
+
+_NO_PARAMETERS = None, None, None, None
+
+_approved: dict[Hashable, Plan] = {}
+"""As in the forward."""
 
 
 class Gradients(NamedTuple):
@@ -48,37 +56,49 @@ def backward(
             f"the forward overwrote {name}, which its gradient needs: do not pass out={name}"
         )
     backend, signature = backend_for(x), reserve.signature
-    x = backend.adopt(x, "x")
+    kinds, _ = backend.traits(x, reserve.axis, y_grad, _NO_PARAMETERS) or (None, None)
+    table = backend.adopt_table(reserve.table, "the forward's result")
+    plain = out is None and reserve.order is None and not signature.kept
+    if plain and (plan := _approved.get((kinds, signature))) and x.shape == reserve.shape:
+        operands, kept, target = None, None, None
+    else:
+        given = x, y_grad
+        operands, plan = Operands(backend, reserve.shape, reserve.order), backend.plan(signature)
+        x, y_grad, kept, target = _checked(operands, x, y_grad, reserve, out)
+        if plain and kinds and all(map(is_, (x, y_grad), given)):
+            _approved[kinds, signature] = plan
+
+    x_grad = residual_grad = scale_grad = bias_grad = None
+    if target is not None and backend.is_packed(target):
+        x_grad = target
+    elif for_input:
+        x_grad = backend.empty_like(x, (x if target is None else target).dtype)
+    if x_grad is not None and signature.residual is not None:
+        residual_grad = backend.empty_like(x, backend.dtype_for(PRECISIONS[signature.residual]))
+    grads = plan.backward(reserve, table, x, y_grad, kept, for_parameters, x_grad, residual_grad)
+    if for_parameters and grads is not None:
+        scale_grad, bias_grad = backend.release(grads[0]), backend.release(grads[1])
+    if operands and x_grad is not None:
+        x_grad = operands.deliver(x_grad, target, out)
+        residual_grad = None if residual_grad is None else operands.deliver(residual_grad)
+    return Gradients(x_grad, scale_grad, bias_grad, residual_grad)
+
+
+def _checked(
+    operands: Operands, x: Any, y_grad: Any, reserve: Reserve, out: Any
+) -> tuple[Array, Array, Array | None, Array | None]:
+    """x, y_grad, the array that was kept and the target, as the passes take them."""
+    x, signature = operands.backend.adopt(x, "x"), reserve.signature
     if x.shape != reserve.shape or dtype_name(x.dtype) != signature.x:
         raise ValueError(
             f"x is {dtype_name(x.dtype)} {tuple(x.shape)}, "
             f"but the forward ran on {signature.x} {tuple(reserve.shape)}"
         )
-    table = backend.adopt_table(reserve.table, "the forward's result")
-    operands = Operands(backend, reserve.shape, reserve.order)
-    values, gradient = operands.arranged(x), operands.operand(y_grad, "y_grad")
-    kept = None if reserve.kept is None else operands.operand(reserve.kept, f"{signature.kept}")
-
-    target = x_grad = residual_grad = None
+    gradient, kept, target = operands.operand(y_grad, "y_grad"), None, None
+    if role := signature.kept:
+        kept = operands.operand(reserve.kept, role)
+        if dtype_name(kept.dtype) != getattr(signature, role):
+            raise TypeError(f"{role} is {kept.dtype}, but was {getattr(signature, role)}")
     if out is not None:
         target, _ = operands.target(out, "the input's gradient", x=x, y_grad=y_grad)
-    if for_input:
-        usable = target is not None and backend.is_packed(target)
-        dtype = values.dtype if target is None else target.dtype
-        x_grad = target if usable else backend.empty_like(values, dtype)
-        if signature.residual is not None:
-            dtype = backend.dtype_for(PRECISIONS[signature.residual])
-            residual_grad = backend.empty_like(values, dtype)
-
-    grads = backend.plan(signature).backward(
-        reserve, table, values, gradient, kept, for_parameters, x_grad, residual_grad
-    )
-    scale_grad = bias_grad = None
-    if for_parameters and grads is not None:
-        scale_grad, bias_grad = backend.release(grads[0]), backend.release(grads[1])
-    return Gradients(
-        None if x_grad is None else operands.deliver(x_grad, target, out),
-        scale_grad,
-        bias_grad,
-        None if residual_grad is None else operands.deliver(residual_grad),
-    )
+    return operands.arranged(x), gradient, kept, target

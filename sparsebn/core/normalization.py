@@ -9,23 +9,19 @@ from sparsebn.backends import backend_for
 from sparsebn.backends.interface import (
     Activation,
     Array,
-    Layout,
     Parameters,
     Peers,
     Reserve,
     Signature,
     Update,
-    layout_of,
 )
 from sparsebn.backends.passes import Plan
 from sparsebn.core.arguments import checked_epsilon
 from sparsebn.core.operands import Inputs
 from sparsebn.dtypes import dtype_name, precision_of
 
-_MOST_REMEMBERED = 1024
-
-_approved: dict[Hashable, tuple[Plan, Layout]] = {}
-"""Calls whose arguments passed every check as they were, with the layout of one row of x."""
+_approved: dict[Hashable, Plan] = {}
+"""The plans for the kinds of regular arguments that have passed every check as they were."""
 
 
 def forward(
@@ -47,13 +43,12 @@ def forward(
     """
     backend, epsilon = backend_for(x), checked_epsilon(epsilon)
     recorded = backend.needs_gradient(x, parameters[2], parameters[3], residual)
-    call = axis, update and update.in_place, activation, backend.traits(x, residual, parameters)
-    if out is None and (approved := _approved.get(call)):
-        plan, (outer, channels, inner) = approved
-        shape, y = x.shape, backend.empty_like(x, x.dtype)
-        layout = shape[0] * outer, channels, inner
+    kinds, layout = backend.traits(x, axis, residual, parameters) or (None, None)
+    call = kinds, update and update.in_place, activation
+    if layout and out is None and (plan := _approved.get(call)):
+        y = backend.empty_like(x, x.dtype)
         table, report = plan.forward(x, layout, parameters, epsilon, update, residual, y, peers)
-        reserve = Reserve(plan.signature, table, shape, axis, layout, update is not None, peers)
+        reserve = Reserve(plan.signature, table, x.shape, axis, layout, update is not None, peers)
     elif out is not None and recorded:
         raise ValueError("out= would cut y off from autograd: leave it out, or use no_grad()")
     else:
@@ -95,8 +90,8 @@ def _check_and_run(
     plan = backend.plan(signature)
 
     as_given = map(is_, (inputs.x, addend, *vectors), (inputs.given, residual, *parameters))
-    if out is None and all(as_given):
-        _approve(call, plan, layout_of((1, *inputs.shape[1:]), inputs.axis))
+    if call[0] and out is None and all(as_given):
+        _approved[call] = plan
     running = zip(parameters[:2], vectors[:2], strict=True) if written else ()
     copies: list[Any] = [(given, copy) for given, copy in running if given is not copy]
     if update is not None and copies:
@@ -109,13 +104,6 @@ def _check_and_run(
     facts = inputs.shape, inputs.axis, layout, update is not None, peers
     reserve = Reserve(signature, table, *facts, order=inputs.order, overwritten=overwritten)
     return inputs.deliver(y, target, out), report, reserve
-
-
-def _approve(call: tuple[Any, ...], plan: Plan, row: Layout) -> None:
-    if len(_approved) >= _MOST_REMEMBERED:
-        _approved.clear()
-    if call[-1] is not None:
-        _approved[call] = plan, row
 
 
 @cache
@@ -138,17 +126,15 @@ def restore(
         raise ValueError(f"the backward needs the mean and the {role} that the forward used")
     epsilon = None if epsilon is None else checked_epsilon(epsilon)
     parameters, order = (mean, spread, scale, None), None
-    call = axis, None, None, backend.traits(x, None, parameters)
-    if approved := _approved.get(call):
-        plan, (outer, channels, inner) = approved
+    kinds, layout = backend.traits(x, axis, None, parameters) or (None, None)
+    if layout and (plan := _approved.get((kinds, None, None))):
         shape = x.shape
-        layout = shape[0] * outer, channels, inner
     else:
         inputs, given = Inputs(x, axis), parameters
         parameters = inputs.parameters(given, second=role)
         plan = backend.plan(Signature(inputs.precision.name, inputs.precision.name))
         shape, layout, order = inputs.shape, inputs.layout, inputs.order
-        if inputs.x is x and all(map(is_, parameters, given)):
-            _approve(call, plan, layout_of((1, *shape[1:]), axis))
+        if kinds and inputs.x is x and all(map(is_, parameters, given)):
+            _approved[kinds, None, None] = plan
     table, _ = backend.finalize(layout[1], None, parameters, epsilon, None, plan.precision)
     return Reserve(plan.signature, table, shape, axis, layout, from_batch, order=order)

@@ -69,12 +69,12 @@ def stream(site: Site, values: Any, at: Any, vector: Vector) -> None:
 
 @primitive(lambda memory, at: types.none)
 def prefetch(site: Site, memory: Any, at: Any) -> None:
-    """Ask L2, which can wait on more lines, for a vector or a matrix entry. Any place is safe."""
+    """Ask the nearest cache for a vector or a matrix entry. Any place is safe."""
     start, kind = site.builder.bitcast(_element(site, memory, at), BYTE_POINTER), site.types[0]
     size = LANES * BYTES[kind.dtype] if isinstance(kind, ValuesType) else 1
     for offset in range(0, size, CACHE_LINE):
         line = site.builder.gep(start, [INT32(offset)])
-        site.call("llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(2), INT32(1))
+        site.call("llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(3), INT32(1))
 
 
 @primitive(lambda values: types.intp)

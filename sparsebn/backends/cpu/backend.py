@@ -7,11 +7,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from sparsebn.backends.arrays import Traits
 from sparsebn.backends.cpu.copies import MIN_COPIED_ELEMENTS, convert, pack_matrix
 from sparsebn.backends.cpu.finalize import CPU_TABLE_ROWS, REJECTED, from_batch, from_running
 from sparsebn.backends.cpu.memory import MIN_PLACED_BYTES, placed_beside
 from sparsebn.backends.cpu.moments import measure
 from sparsebn.backends.cpu.plan import CpuPlan
+from sparsebn.backends.cpu.traits import traits
 from sparsebn.backends.cpu.walk import MIN_CHUNK_ELEMENTS, walker_for
 from sparsebn.backends.interface import NO_UPDATE, Array, Layout, Parameters, Signature, Update
 from sparsebn.backends.numpy_arrays import NumpyArrays
@@ -29,6 +31,9 @@ class CpuBackend:
 
     @abstractmethod
     def empty_like(self, array: Array, dtype: Any) -> Array: ...
+
+    def traits(self, x: Any, axis: int, other: Any, parameters: Parameters) -> Traits | None:
+        return traits[()](x, axis, other, parameters)  # type: ignore[no-any-return]
 
     @cache  # noqa: B019  # Backends last as long as the process.
     def plan(self, signature: Signature) -> Plan:
@@ -60,7 +65,7 @@ class CpuBackend:
                 raise ValueError(f"variance is negative in {_rejected(table)}")
             return table, report
 
-        settings = *(update or NO_UPDATE)[:4], (update or NO_UPDATE).limit(parameters, precision)
+        settings = update or NO_UPDATE
         arguments = parts, len(parts) // MOMENT_ROWS, parameters, table, report, epsilon, settings
         if (rejections := from_batch[dtype](*arguments, 0)) and update:
             # The warning comes before the update, since it may have been made an error.

@@ -18,6 +18,7 @@ from sparsebn.backends.tables import (
     VARIANCE,
     VARIANCE_OUT,
 )
+from sparsebn.dtypes import PRECISIONS
 from sparsebn.jit import (
     LANES,
     Kernel,
@@ -30,6 +31,7 @@ from sparsebn.jit import (
     count_true,
     get,
     inlined,
+    is_narrow,
     load,
     magnitude,
     put,
@@ -42,10 +44,11 @@ from sparsebn.jit import (
 
 # This backend's table has three more rows, for the running statistics and the guard's verdict.
 _RUNNING_MEAN, _RUNNING_VARIANCE, REJECTED = range(TABLE_ROWS, CPU_TABLE_ROWS := TABLE_ROWS + 3)
+_LARGEST_FLOAT32, _LARGEST_FLOAT64 = PRECISIONS["float32"].largest, PRECISIONS["float64"].largest
 
 Parameters = tuple[Parameter, Parameter, Parameter, Parameter]
 Settings = tuple[float, float, bool, bool, float]
-"""An `Update`, with its limit."""
+"""An `Update`."""
 Moments = tuple[Vector, Vector, Vector, Vector]
 
 
@@ -60,13 +63,18 @@ def from_batch(
     update: Settings,
     expected: int,
 ) -> int:
-    """Use the merged `parts`. Counts the channels whose statistics are NaN or above `largest`.
+    """Use the merged `parts`. Counts the channels whose statistics are NaN or too large to store.
 
     The running statistics are written only if that count is the one `expected`. A single part may
     lie in the table itself.
     """
     keep, take, unbiased, in_place, largest = update
     tracking = _is_given(parameters[0])
+    if in_place and tracking:
+        narrow = address(views(parameters[0])[0]) | address(views(parameters[1])[0]) != 0
+    else:
+        narrow = is_narrow(get(report, 0, 0))
+    largest = min(largest, _LARGEST_FLOAT32 if narrow else _LARGEST_FLOAT64)
     rejections, channels = 0, table.shape[1]
     for channel in range(0, channels, LANES):
         lanes = channels - channel

@@ -59,17 +59,27 @@ class CpuPlan(Plan):
         peers: Peers | None,
     ) -> tuple[Array, Array]:
         outer, channels, inner = layout
-        size, left = outer * channels * inner, drivers.FROM_THE_START
-        if size and peers is None:
-            settings, measured = NO_UPDATE, None
-            if update is not None:
-                settings = *update[:4], update.limit(parameters, self.precision)  # type: ignore[assignment]
-                measured = self.works[0] if epsilon >= MIN_FLOAT32_EPSILON else np.float64
-            driver, passes = self.forward_kernels(walker_for(layout), measured)
-            table = np.empty((CPU_TABLE_ROWS, channels))
-            report = np.empty((REPORT_ROWS, channels), self.precision.statistics)
-            operands = x, residual, y, parameters, table, report
-            left = driver(passes, self.crew(size), layout, *operands, epsilon, settings, self.slope)
+        size = outer * channels * inner
+        if peers is not None or size == 0 or (epsilon < MIN_FLOAT32_EPSILON and update):
+            return super().forward(x, layout, parameters, epsilon, update, residual, y, peers)
+        driver, passes = self.forward_kernels(walker_for(layout), update is not None)
+        table = np.empty((CPU_TABLE_ROWS, channels))
+        report = np.empty((REPORT_ROWS, channels), self.precision.statistics)
+        crew, settings, slope = self.crew(size), update or NO_UPDATE, self.slope
+        left = driver(
+            passes,
+            crew,
+            layout,
+            x,
+            residual,
+            y,
+            parameters,
+            table,
+            report,
+            epsilon,
+            settings,
+            slope,
+        )
         if left == drivers.FROM_THE_START:
             return super().forward(x, layout, parameters, epsilon, update, residual, y, peers)
         if left == drivers.FROM_THE_LAST_PASS:
@@ -145,13 +155,13 @@ class CpuPlan(Plan):
             if not input_gradient[variant](*inputs, table if frozen else sums, *outputs):
                 break
 
-    def _forward_kernels(self, walker: Walker, measured: type | None) -> tuple[Any, Any]:
-        """The driver and its passes. `measured` is the moments' dtype, or None in inference."""
-        statistics = self.precision.statistics
+    def _forward_kernels(self, walker: Walker, training: bool) -> tuple[Any, Any]:
+        """The driver and its passes."""
+        statistics, work = self.precision.statistics, self.works[0]
         passes = (
-            measure.address((walker, measured, self.signature.x)) if measured else 0,
-            (from_batch if measured else from_running).address(statistics),
-            normalize.address(self._normalizing(walker, self.works[0])),
+            measure.address((walker, work, self.signature.x)) if training else 0,
+            (from_batch if training else from_running).address(statistics),
+            normalize.address(self._normalizing(walker, work)),
         )
         return drivers.forward[*_ANY * 3, statistics], passes
 

@@ -13,6 +13,7 @@ from sparsebn.backends.torch_arrays import TorchArrays
 
 
 class CpuTensorBackend(TorchArrays, CpuBackend):
+    traits = CpuBackend.traits  # type: ignore[assignment]
     thread_limit = staticmethod(torch.get_num_threads)
     release = staticmethod(torch.from_numpy)  # type: ignore[assignment]
 
@@ -24,7 +25,10 @@ class CpuTensorBackend(TorchArrays, CpuBackend):
         return super().pack(array) if packed is None else packed
 
     def empty_like(self, array: Array, dtype: Any) -> Array:
-        output = super().empty_like(array, dtype)
+        if dtype is array.dtype and array.is_contiguous():
+            output = torch.empty_like(array)
+        else:
+            output = array.new_empty(array.shape, dtype=dtype)
         if (size := output.nbytes) >= MIN_HUGE_BYTES:
             ask_for_huge_pages(output.data_ptr(), size)
         return output

@@ -23,7 +23,7 @@ _MIN_CHUNK_ROWS = 512  # Or clearing and merging a chunk's sums would rival read
 _MIN_TILED_ROWS = 32
 _MAX_SUMMED_WIDTH, _MAX_WRITTEN_WIDTH = 1 << 10, 1 << 13
 _MAX_STACKED_RUN, _MIN_STACKED_RUNS = 256, 16  # Shorter strips spend their time adding up lanes.
-_PREFETCH_ELEMENTS = 512
+_PREFETCH_ELEMENTS = 1024
 
 # What a walk is for, as the vectors in each of its strips. The first bounds the error of a float32
 # sum. The others keep close to address order, without which memory beyond the cache is slow.
