@@ -258,7 +258,7 @@ def batch_norm_grad(x: ArrayLike, y_grad: ArrayLike, result: BatchNormResult[Den
     >>> batch_norm_grad(x, [[0.0], [1.0]], batch_norm(x, epsilon=0)).scale_grad
     array([1.])
     """
-    return core.backward(x, y_grad, _reserve(result))
+    return core.backward(x, y_grad, _reserve(result, BatchNormResult))
 
 
 def batch_norm_coo_grad(
@@ -286,7 +286,11 @@ def batch_norm_coo_grad(
     >>> batch_norm_coo_grad(x, [[1.0], [1.0]], batch_norm_coo(x)).bias_grad
     array([2.])
     """
-    reserve = _reserve(result)
+    return gradients_on_sites(x, y_grad, result, BatchNormResult)
+
+
+def gradients_on_sites(x: SparseCOO, y_grad: Any, result: Any, kind: type) -> Gradients:
+    reserve = _reserve(result, kind)
     values_beside(checked_coo(x, _FOR_ARRAYS), result.y, "the forward's result")
     return gradients_of(x, y_grad, reserve)
 
@@ -302,7 +306,7 @@ def gradients_of(x: Any, y_grad: Any, reserve: Reserve, for_parameters: bool = T
     return Gradients(replace(x, x_grad), scale_grad, bias_grad, residual_grad)
 
 
-def _reserve(result: Any) -> Reserve:
-    if not isinstance(result, BatchNormResult):
+def _reserve(result: Any, kind: Any) -> Reserve:
+    if not isinstance(result, kind):
         raise TypeError(f"result must be what the forward returned, not {type(result).__name__}")
-    return result.reserve_space
+    return result.reserve_space  # type: ignore[no-any-return]

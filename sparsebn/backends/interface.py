@@ -95,6 +95,21 @@ class Peers(Protocol):
         """The total of everyone's gradient sums."""
 
 
+class Clouds(NamedTuple):
+    """Which rows and channels share statistics, in instance and group norm."""
+
+    labels: Array
+    """Each row's cloud."""
+    groups: int
+    epsilon: float
+    bounds: Array | None = None
+    """On a CPU: where each cloud's rows start once they are sorted, and where the last end."""
+    order: Array | None = None
+    """The rows in that order, unless they are in it already."""
+    places: Array | None = None
+    """Where each row goes: the inverse of `order`."""
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Reserve:
     """What a backward needs to know about its forward. Opaque to users."""
@@ -111,6 +126,7 @@ class Reserve:
     order: Order = None
     overwritten: str | None = None
     """The name of an input that the backward needs, if `out` was that input."""
+    clouds: Clouds | None = None
 
     def __repr__(self) -> str:
         return "<reserve space>"

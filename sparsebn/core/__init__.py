@@ -4,6 +4,7 @@ Each checks everything before anything is written, then runs the passes of the v
 """
 
 from sparsebn.core.activations import ActivationLike, activation_of
+from sparsebn.core.clouds import checked_clouds, forward_per_cloud
 from sparsebn.core.gradients import Gradients, backward
 from sparsebn.core.normalization import forward, restore
 from sparsebn.core.statistics import measure, merged, statistics_from
@@ -13,7 +14,9 @@ __all__ = [
     "Gradients",
     "activation_of",
     "backward",
+    "checked_clouds",
     "forward",
+    "forward_per_cloud",
     "measure",
     "merged",
     "restore",

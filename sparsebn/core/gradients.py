@@ -5,10 +5,12 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from sparsebn.backends import backend_for
-from sparsebn.backends.interface import Array, Reserve
+from sparsebn.backends.cpu.cloud_plan import CloudPlan
+from sparsebn.backends.cpu.plan import CpuPlan
+from sparsebn.backends.interface import Array, Clouds, Reserve
 from sparsebn.backends.passes import Plan
 from sparsebn.core.operands import Operands
-from sparsebn.dtypes import PRECISIONS, dtype_name
+from sparsebn.dtypes import PRECISIONS, dtype_name, precision_of
 
 _NO_PARAMETERS = None, None, None, None
 
@@ -68,6 +70,8 @@ def backward(
         if plain and kinds and all(map(is_, (x, y_grad), given)):
             _approved[kinds, signature] = plan
 
+    if reserve.clouds is not None:
+        return _per_cloud(plan, reserve, reserve.clouds, table, x, y_grad)
     x_grad = residual_grad = scale_grad = bias_grad = None
     if target is not None and backend.is_packed(target):
         x_grad = target
@@ -82,6 +86,21 @@ def backward(
         x_grad = operands.deliver(x_grad, target, out)
         residual_grad = None if residual_grad is None else operands.deliver(residual_grad)
     return Gradients(x_grad, scale_grad, bias_grad, residual_grad)
+
+
+def _per_cloud(
+    plan: Plan, reserve: Reserve, clouds: Clouds, table: Array, x: Array, y_grad: Array
+) -> Gradients:
+    if isinstance(plan, CpuPlan):
+        x_grad, grads = CloudPlan(plan, clouds).backward(table, x, y_grad)
+        return Gradients(
+            x_grad, plan.backend.release(grads[0]), plan.backend.release(grads[1]), None
+        )
+    from sparsebn.core.formulas import gradients_by_operators  # It imports PyTorch.
+
+    x_grad, *grads, _ = gradients_by_operators(x, None, None, y_grad, reserve, create_graph=False)
+    statistics = plan.backend.dtype_for(precision_of(plan.precision.statistics))
+    return Gradients(x_grad.to(x.dtype), grads[0].to(statistics), grads[1].to(statistics), None)
 
 
 def _checked(

@@ -59,7 +59,7 @@ def forward(
     if residual is not None and reserve.signature.kept:
         reserve.kept = y if reserve.signature.kept == "y" else residual
     if recorded:
-        y = _recorder()(x, parameters[2], parameters[3], residual, (y, reserve))
+        y = recorder()(x, parameters[2], parameters[3], residual, (y, reserve))
     return y, report, reserve
 
 
@@ -107,7 +107,7 @@ def _check_and_run(
 
 
 @cache
-def _recorder() -> Any:
+def recorder() -> Any:
     from sparsebn.core.autograd import record  # It imports PyTorch.
 
     return record

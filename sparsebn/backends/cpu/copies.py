@@ -1,4 +1,4 @@
-"""Threaded copies, for the two that NumPy does slowly: between dtypes, and from narrow strides."""
+"""Threaded copies, for those that NumPy does slowly: between dtypes, from strides, and by rows."""
 
 from math import inf
 
@@ -7,9 +7,11 @@ from sparsebn.backends.cpu.walk import STREAMING, Strip, Walker, walk_for
 from sparsebn.backends.interface import Layout
 from sparsebn.jit import (
     LANES,
+    LOOKAHEAD,
     SHARES,
     Constant,
     Crew,
+    Integers,
     Kernel,
     Table,
     Values,
@@ -20,6 +22,7 @@ from sparsebn.jit import (
     inlined,
     load,
     magnitude,
+    prefetch,
     share_of,
     store,
 )
@@ -86,3 +89,19 @@ def _pack_rows(
             else:
                 vector = gather(source, at, lanes, stride)
             store(target, row * columns + column, lanes + (stop - 1 - row) * columns, vector)
+
+
+@Kernel
+def take_rows(crew: Crew, columns: int, source: Values, rows: Integers, target: Values) -> None:
+    for_each_chunk(crew, SHARES, False, _take_share, (columns, source, rows, target))
+
+
+@inlined
+def _take_share(share: int, columns: int, source: Values, rows: Integers, target: Values) -> None:
+    first, stop = share_of(len(rows), share)
+    for row in range(first, stop):
+        start, ahead = rows[row] * columns, rows[min(row + LOOKAHEAD, stop - 1)] * columns
+        for column in range(0, columns, LANES):
+            prefetch(source, ahead + column)
+            vector = load(source, start + column, columns - column)
+            store(target, row * columns + column, (stop - row) * columns - column, vector)

@@ -13,6 +13,9 @@ from sparsebn.jit import Crew, Kernel, Matrix, Table, Values, call, free, zeros
 
 FROM_THE_START, FROM_THE_LAST_PASS = 1, 2
 
+ANY = ("float32",)
+"""The key for `Values` that a driver only passes on."""
+
 Passes = tuple[int, int, int]
 
 

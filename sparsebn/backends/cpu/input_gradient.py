@@ -1,6 +1,10 @@
 """The second backward pass. With g the gated y_grad and d = x - mean, over n rows:
 
 x_grad = scale * invstd * (g - sum(g) / n - d * invstd**2 * sum(g * d) / n)
+
+Where several channels are `pooled` in a group, the sums are the group's, of scale * g:
+
+x_grad = invstd * (scale * g - sum(g) / n - d * invstd**2 * sum(g * d) / n)
 """
 
 from sparsebn.backends.cpu.activations import Gate
@@ -40,8 +44,8 @@ from sparsebn.jit import (
     zeros,
 )
 
-# x_grad = gain * (g - trend(x)), where the trend is a line, as in the forward.
-_GAIN = LINE_ROWS
+# x_grad = gain * (weight * g - trend(x)), where the trend is a line, as in the forward.
+_GAIN, _WEIGHT = range(LINE_ROWS, _TREND_ROWS := LINE_ROWS + 2)
 
 
 @Kernel
@@ -51,6 +55,7 @@ def input_gradient(
     gate_work: Constant[type | None],
     gate: Constant[Gate],
     frozen: Constant[bool],
+    pooled: Constant[bool],
     crew: Crew,
     layout: Layout,
     x: Values,
@@ -65,10 +70,13 @@ def input_gradient(
 ) -> int:
     """Gives 1, with nothing written, if a dtype is too narrow. `frozen` leaves `sums` unread."""
     walk = walk_for(layout, False)
-    line, trend = zeros(gate_work, LINE_ROWS, walk.slots), zeros(work, _GAIN + 1, walk.slots)
-    fits = fit_line(walk, table, line) and _fit_trend(walk, table, sums, frozen, trend)
+    line, trend = (
+        zeros(gate_work, LINE_ROWS, walk.slots),
+        zeros(work, _TREND_ROWS - (not pooled), walk.slots),
+    )
+    fits = fit_line(walk, table, line) and _fit_trend(walk, table, sums, frozen, pooled, trend)
     visit, gating = _gradient_strip, (gate, line, kept, slope, zero)
-    arguments = (x, y_grad, gating, trend, frozen, x_grad, residual_grad)
+    arguments = (x, y_grad, gating, trend, frozen, pooled, x_grad, residual_grad)
     if fits and should_stream(walk, x_grad, 3) and should_stream(walk, residual_grad, 3):
         for_each_chunk(crew, walk.chunks, True, walker, (walk, STREAMING, visit, arguments))
     elif fits:
@@ -79,14 +87,20 @@ def input_gradient(
 
 
 @inlined
-def _fit_trend(walk: Walk, table: Table, sums: Table, frozen: bool, trend: Matrix) -> bool:
+def _fit_trend(
+    walk: Walk, table: Table, sums: Table, frozen: bool, pooled: bool, trend: Matrix
+) -> bool:
     misfits = 0
     for channel in range(0, walk.channels, LANES):
         invstd = get(table, INVSTD, channel)
         mean = get(table, PIVOT, channel) + get(table, OFFSET, channel)
-        gain = get(table, SCALE, channel) * invstd
+        scale = get(table, SCALE, channel)
+        gain = invstd if pooled else scale * invstd
         put(trend, _GAIN, channel, gain)
         misfit = out_of_reach(gain)
+        if pooled:
+            put(trend, _WEIGHT, channel, scale)
+            misfit = misfit | out_of_reach(scale)
         if not frozen:
             count = sums[SUM_1, 0]
             mean_error = get(sums, SUM_D, channel) / count
@@ -112,16 +126,19 @@ def _gradient_strip(
     gating: Gating,
     trend: Matrix,
     frozen: bool,
+    pooled: bool,
     x_grad: Values,
     residual_grad: Values | None,
 ) -> None:
     gate = on_strip(strip, *gating)
     line, gain = line_of(trend, strip), coefficient(trend, _GAIN, strip)
+    weight = coefficient(trend, _WEIGHT, strip) if pooled else gain
     for step in range(strip.steps):
         value = read(x, strip, step)
         g = gated(strip, step, value, y_grad, *gate)
         if residual_grad is not None:
             write(residual_grad, strip, step, g)
+        g = weight * g if pooled else g
         # Frozen statistics leave x out altogether: a zero slope would let its NaN in.
         gradient = gain * g if frozen else gain * (g - along(line, value))
         write(x_grad, strip, step, gradient)

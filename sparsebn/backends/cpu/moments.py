@@ -48,7 +48,7 @@ _DEVIATIONS, _SQUARES = range(_SUMS := 2)
 
 # The subtraction that gives the variance may magnify the sums' rounding this many times.
 _MAX_CANCELLATION = 2.5
-_LAST_ATTEMPT = 2
+ATTEMPTS = 3
 
 # Places along the outer and inner axes. Irrational steps keep time with no period in the data.
 _SAMPLES, _ACROSS, _ALONG = 16, (5**0.5 - 1) / 2, 2**0.5 - 1
@@ -122,7 +122,7 @@ def _settle(sums: Table, count: float, moments: Table, attempt: int) -> int:
         offset = get(sums, _DEVIATIONS, channel) / count
         square = get(sums, _SQUARES, channel) / count
         variance, finite = square - offset * offset, square < inf
-        settled = finite if attempt == _LAST_ATTEMPT else square <= _MAX_CANCELLATION * variance
+        settled = finite if attempt == ATTEMPTS - 1 else square <= _MAX_CANCELLATION * variance
         # On the first attempt, float32 may have overflowed where float64 will not.
         settled = settled & finite if attempt == 0 else settled | ~finite
 

@@ -31,7 +31,6 @@ from sparsebn.dtypes import PRECISIONS
 from sparsebn.jit import Crew
 
 _NARROW_FIRST, _WIDE = (np.float32, np.float64), (np.float64,)
-_ANY = ("float32",)  # A driver only passes addresses on.
 
 
 class CpuPlan(Plan):
@@ -113,7 +112,7 @@ class CpuPlan(Plan):
         self, x: Array, layout: Layout, table: Array, residual: Array | None, y: Array
     ) -> None:
         for work in self.works:
-            kernel = normalize[self._normalizing(walker_for(layout), work)]
+            kernel = normalize[self.normalizing(walker_for(layout), work)]
             if not kernel(self._crew_for(layout), layout, x, table, residual, y, self.slope):
                 break
 
@@ -130,7 +129,7 @@ class CpuPlan(Plan):
         sums = np.empty((SUM_ROWS, layout[1]))
         grads = np.empty((2, layout[1]), self.precision.statistics)
         for gate_work in self.gate_works:
-            variant = self._summing(walker_for(layout), np.float64, gate_work, y_grad.dtype)
+            variant = self.summing(walker_for(layout), np.float64, gate_work, y_grad.dtype)
             if not sum_gradients[variant](*inputs, sums, grads, recentre):
                 break
         return sums, grads
@@ -149,8 +148,8 @@ class CpuPlan(Plan):
         inputs = self._crew_for(layout), layout, x, y_grad, kept, self.slope, self.zero, table
         frozen, dtypes = sums is None, (y_grad.dtype, x_grad.dtype)
         # The gate widens last, since it must be the forward's.
-        for gate_work, work in product(self.gate_works, self._gradient_works(x_grad.dtype)):
-            variant = self._spreading(walker_for(layout), work, gate_work, frozen, *dtypes)
+        for gate_work, work in product(self.gate_works, self.gradient_works(x_grad.dtype)):
+            variant = self.spreading(walker_for(layout), work, gate_work, frozen, *dtypes)
             outputs = x_grad, residual_grad
             if not input_gradient[variant](*inputs, table if frozen else sums, *outputs):
                 break
@@ -161,38 +160,49 @@ class CpuPlan(Plan):
         passes = (
             measure.address((walker, work, self.signature.x)) if training else 0,
             (from_batch if training else from_running).address(statistics),
-            normalize.address(self._normalizing(walker, work)),
+            normalize.address(self.normalizing(walker, work)),
         )
-        return drivers.forward[*_ANY * 3, statistics], passes
+        return drivers.forward[*drivers.ANY * 3, statistics], passes
 
     def _backward_kernels(
         self, walker: Walker, from_batch: bool, y_grad: Any, x_grad: Any
     ) -> tuple[Any, Any]:
         narrow = self.precision.statistics.itemsize == 4 and y_grad.itemsize <= 4
         summed = np.float32 if narrow and self.signature.x != "float32" else np.float64
-        work, gate_work = self._gradient_works(x_grad)[0], self.gate_works[0]
-        spreading = self._spreading(walker, work, gate_work, not from_batch, y_grad, x_grad)
+        work, gate_work = self.gradient_works(x_grad)[0], self.gate_works[0]
+        spreading = self.spreading(walker, work, gate_work, not from_batch, y_grad, x_grad)
         passes = (
-            sum_gradients.address(self._summing(walker, summed, gate_work, y_grad)),
+            sum_gradients.address(self.summing(walker, summed, gate_work, y_grad)),
             input_gradient.address(spreading),
         )
-        return drivers.backward[*_ANY * 3, self.precision.statistics, *_ANY * 2], passes
+        return drivers.backward[
+            *drivers.ANY * 3, self.precision.statistics, *drivers.ANY * 2
+        ], passes
 
-    def _normalizing(self, walker: Walker, work: type) -> tuple[Any, ...]:
+    # The keys of the kernels' variants.
+
+    def normalizing(self, walker: Walker, work: type) -> tuple[Any, ...]:
         x, y, residual, _ = self.signature
         return walker, work, self.formula.function, x, residual, y
 
-    def _summing(self, walker: Walker, work: type, gate_work: Any, y_grad: Any) -> tuple[Any, ...]:
+    def summing(self, walker: Walker, work: type, gate_work: Any, y_grad: Any) -> tuple[Any, ...]:
         dtypes = self.signature.x, y_grad, self.kept, self.precision.statistics
         return walker, work, gate_work, self.formula.gate, *dtypes
 
-    def _spreading(
-        self, walker: Walker, work: type, gate_work: Any, frozen: bool, y_grad: Any, x_grad: Any
+    def spreading(
+        self,
+        walker: Walker,
+        work: type,
+        gate_work: Any,
+        frozen: bool,
+        y_grad: Any,
+        x_grad: Any,
+        pooled: bool = False,
     ) -> tuple[Any, ...]:
         dtypes = self.signature.x, y_grad, self.kept, x_grad, self.signature.residual
-        return walker, work, gate_work, self.formula.gate, frozen, *dtypes
+        return walker, work, gate_work, self.formula.gate, frozen, pooled, *dtypes
 
-    def _gradient_works(self, x_grad: Any) -> tuple[type, ...]:
+    def gradient_works(self, x_grad: Any) -> tuple[type, ...]:
         return _WIDE if self.signature.x == "float64" or x_grad.itemsize == 8 else _NARROW_FIRST
 
     def _crew_for(self, layout: Layout) -> Crew:
