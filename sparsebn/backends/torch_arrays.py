@@ -38,7 +38,8 @@ class TorchArrays:
             ):
                 return None
             kinds.append(None if tensor is None else tensor.dtype)
-        return (self, *kinds), (*shape, 1) if len(shape) == 2 else layout_of((*shape,), axis)
+        layout = (shape[0], shape[1], 1) if len(shape) == 2 else layout_of((*shape,), axis)
+        return (self, *kinds), layout
 
     def adopt(self, array: Any, role: str) -> Array:
         if isinstance(array, Tensor) and self._is_addressable(array):

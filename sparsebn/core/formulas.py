@@ -32,6 +32,7 @@ def activate(z: Tensor, activation: Activation | None) -> Tensor:
 
 def per_cloud(x: Tensor, clouds: Clouds) -> Tensor:
     """x [rows, C], normalized in each cloud and group."""
+    cloud: Tensor
     _, cloud = torch.as_tensor(clouds.labels, device=x.device).unique(return_inverse=True)
     counts = cloud.bincount()[:, None, None]
 
@@ -39,7 +40,7 @@ def per_cloud(x: Tensor, clouds: Clouds) -> Tensor:
         zeros = grouped.new_zeros(len(counts), clouds.groups, 1)
         return (zeros.index_add(0, cloud, grouped.mean(2, keepdim=True)) / counts)[cloud]
 
-    deviations = x.double().unflatten(1, (clouds.groups, -1))
+    deviations = x.double().reshape(len(x), clouds.groups, x.shape[1] // clouds.groups)
     deviations = deviations - mean(deviations.detach())
     deviations = deviations - mean(deviations)  # What the first mean's rounding left.
     variance = mean(deviations.square()) + clouds.epsilon

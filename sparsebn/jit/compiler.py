@@ -9,6 +9,7 @@ from numba import types
 from sparsebn.dtypes import dtype_name
 from sparsebn.jit.machine_code import MachineCode, Variant, compiler_lock, machine_code
 from sparsebn.jit.operands import PARAMETER, Parameter, Values, ValuesType
+from sparsebn.jit.outlines import UNCHECKED, Unchecked
 
 Table = NewType("Table", Any)  # type: ignore[valid-newtype]
 """A contiguous float64 matrix."""
@@ -26,6 +27,7 @@ _FIXED_TYPES = {
     Table: types.float64[:, ::1],
     Integers: types.int64[::1],
     Parameter: PARAMETER,
+    Unchecked: UNCHECKED,
     int: types.intp,
     float: types.float64,
     bool: types.boolean,

@@ -67,7 +67,8 @@ def _place(labels: Integers, starts: Integers, order: Integers, places: Integers
 class CloudPlan:
     def __init__(self, plan: CpuPlan, clouds: Clouds) -> None:
         self.plan, self.clouds = plan, clouds
-        self.bounds: Array = clouds.bounds
+        assert clouds.bounds is not None
+        self.bounds = clouds.bounds
         self.count = len(self.bounds) - 1
 
     def forward(self, x: Array, parameters: Parameters) -> tuple[Array, Array]:
@@ -87,7 +88,7 @@ class CloudPlan:
             operands = self._sizes(x, x), rows, y, parameters, tables, settings
             cloud_drivers.forward[ANY * 2](passes, *crews_and_rows, *operands)
 
-        variants = [(np.float64, work) for work in plan.works]
+        variants: list[tuple[type, type]] = [(np.float64, work) for work in plan.works]
         if len(variants) > 1 and epsilon >= MIN_FLOAT32_EPSILON:
             variants.insert(0, (np.float32, np.float32))
         self._until_done(x.shape[1], (partial(attempt, *variant) for variant in variants))

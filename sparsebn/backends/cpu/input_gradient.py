@@ -36,6 +36,7 @@ from sparsebn.jit import (
     count_true,
     for_each_chunk,
     free,
+    full_like,
     get,
     inlined,
     is_narrow,
@@ -132,13 +133,12 @@ def _gradient_strip(
 ) -> None:
     gate = on_strip(strip, *gating)
     line, gain = line_of(trend, strip), coefficient(trend, _GAIN, strip)
-    weight = coefficient(trend, _WEIGHT, strip) if pooled else gain
+    weight = coefficient(trend, _WEIGHT, strip) if pooled else full_like(gain, 1.0)
     for step in range(strip.steps):
         value = read(x, strip, step)
         g = gated(strip, step, value, y_grad, *gate)
         if residual_grad is not None:
             write(residual_grad, strip, step, g)
-        g = weight * g if pooled else g
         # Frozen statistics leave x out altogether: a zero slope would let its NaN in.
-        gradient = gain * g if frozen else gain * (g - along(line, value))
+        gradient = gain * g if frozen else gain * (weight * g - along(line, value))
         write(x_grad, strip, step, gradient)

@@ -38,7 +38,7 @@ def _is_packed(array: Unchecked) -> bool:
     for dimension in range(rank - 1 if kind & 1 else -1, -1, -1):
         packed &= sizes[dimension] == 1 or strides[dimension] == step
         step *= sizes[dimension]
-    return packed  # type: ignore[no-any-return]
+    return packed
 
 
 @inlined
