@@ -1,7 +1,10 @@
-"""Voxelizing beside its rivals, reading beside the library underneath, and plotting."""
+"""Voxelizing beside its rivals, reading and writing beside the library underneath, and plots."""
 
 import io
+import os
+import tempfile
 import timeit
+import tracemalloc
 from functools import lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +14,7 @@ import numpy as np
 
 import sparsebn as sb
 from benchmarks import scans
-from benchmarks.harness import Contender, Race, Trial, summarize
+from benchmarks.harness import Contender, Race, Trial, summarize, wanted
 from benchmarks.report import print_row
 
 VOXEL_SIZE = 0.2
@@ -80,9 +83,8 @@ def library_read(path: Path) -> Trial:
 
     def las() -> Any:
         points = laspy.read(path)
-        return points.xyz, [
-            np.asarray(points[name]) for name in points.point_format.dimension_names
-        ]
+        names = points.point_format.dimension_names
+        return points.xyz, [np.asarray(points[name]) for name in names]
 
     def ply() -> Any:
         with path.open("rb") as file:
@@ -103,6 +105,66 @@ def our_read(path: Path) -> Trial:
     return Trial(partial(sb.read_points, path))
 
 
+@lru_cache(maxsize=1)
+def survey(count: int) -> sb.PointCloud:
+    """The simulated aerial tile, repeated eastwards."""
+    tile = sb.simulate_scan(aerial=True)
+    repeat, row = np.divmod(np.arange(count), len(tile))
+    return tile[row].with_fields(x=np.round(tile["x"][row] + 200 * repeat, 2))
+
+
+def library_write(case: tuple[Path, str]) -> Trial:
+    """A tile and one new field. Like `write_points`, it waits until they are on the disk."""
+    import laspy
+    import trimesh
+
+    source, suffix = case
+    las, cloud = laspy.read(source), sb.read_points(source)
+
+    def run() -> None:
+        with source.with_name(f"library{suffix}").open("wb") as file:
+            if suffix == ".ply":
+                fields = dict(list(cloud.fields.items())[3:], scaled=cloud["z"])
+                mesh = trimesh.Trimesh(cloud.xyz, vertex_attributes=fields, process=False)
+                file.write(trimesh.exchange.ply.export_ply(mesh))
+            else:
+                out = laspy.LasData(las.header.copy(), las.points)
+                out.add_extra_dim(laspy.ExtraBytesParams("scaled", "f8"))
+                out["scaled"] = cloud["z"]
+                out.write(file, do_compress=suffix == ".laz")
+            file.flush()
+            os.fsync(file.fileno())
+
+    return Trial(run)
+
+
+def our_write(case: tuple[Path, str]) -> Trial:
+    source, suffix = case
+    cloud, target = sb.read_points(source), source.with_name(f"ours{suffix}")
+    return Trial(lambda: sb.write_points(target, cloud.with_fields(scaled=cloud["z"]), True))
+
+
+def time_growth(folder: Path, count: int) -> None:
+    def cost(job: Any) -> tuple[float, int]:
+        seconds = min(timeit.repeat(job, number=1, repeat=3))
+        tracemalloc.start()
+        job()
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return seconds, peak
+
+    costs = []
+    for cloud in map(survey, (count, 10 * count)):
+        jobs = {"voxelize": partial(cloud.voxelize, 1, ["z", "intensity", "classification"])}
+        for suffix in ("las", "ply"):
+            jobs[f"write {suffix}"] = partial(sb.write_points, folder / f"a.{suffix}", cloud, True)
+            jobs[f"read {suffix}"] = partial(sb.read_points, folder / f"a.{suffix}")
+        costs.append({name: cost(job) for name, job in jobs.items()})
+    for name in costs[0]:
+        time, memory = np.divide(costs[1][name], costs[0][name])
+        print(f"{name}, ten times {count:,} points: {time:.1f}x the time, {memory:.1f}x the memory")
+
+
 def time_plots() -> None:
     from matplotlib.figure import Figure
 
@@ -116,21 +178,37 @@ def time_plots() -> None:
         )
 
 
+def compare(
+    mode: str, contenders: dict[str, Contender], cases: dict[str, Any], target: float
+) -> None:
+    cases = {label: case for label, case in cases.items() if wanted(f"{mode} {label}")}
+    if cases:
+        peers = list(contenders)[1:]
+        with Race(contenders) as race:
+            ratios = {cell: print_row(cell, mode, race.run(c), peers) for cell, c in cases.items()}
+        summarize(mode, ratios, target)
+
+
 def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
     rivals = {"unique": numpy_unique, "spconv": spconv_voxels, "Open3D": open3d_voxels}
-    with Race({"sparsebn": ours, **rivals}) as race:
-        counts = [100_000] if quick else [100_000, 10_000_000]
-        ratios = {
-            f"{n:,}": print_row(f"{n:,} points", "voxelize", race.run(n), rivals) for n in counts
-        }
-    summarize("voxelize", ratios, 2)
+    counts = [100_000] if quick else [100_000, 1_000_000, 10_000_000]
+    compare("voxelize", {"sparsebn": ours, **rivals}, {f"{n:,} points": n for n in counts}, 2)
 
     names = "autzen_trim.laz sample_c.las lidar_source.ply bun_zipper_res3.ply fragment.pcd"
     names += " office1.pcd kitti_000000.bin car_cloud400.csv"
-    files = [
-        scans.CLOUDS / name for name in scans.available(*names.split()) if name != scans.SIMULATED
-    ]
-    with Race({"sparsebn": our_read, "library": library_read}) as race:
-        ratios = {f.name: print_row(f.name, "read", race.run(f), ["library"]) for f in files}
-    summarize("reading", ratios, 0.83)
-    time_plots()
+    files = {name: scans.CLOUDS / name for name in scans.available(*names.split())}
+    files.pop(scans.SIMULATED, None)
+    with tempfile.TemporaryDirectory() as name:
+        folder, sizes = Path(name), [100_000] if quick else [100_000, 1_000_000]
+        tiles = {f"{count:,} points": folder / f"{count}.las" for count in sizes}
+        for count, tile in zip(sizes, tiles.values(), strict=True):
+            sb.write_points(tile, survey(count))
+        files |= {f"{label}, .las": tile for label, tile in tiles.items()}
+        compare("read", {"sparsebn": our_read, "library": library_read}, files, 0.83)
+        suffixes = ".las", ".laz", ".ply"
+        cases = {f"{label}, {s}": (tile, s) for label, tile in tiles.items() for s in suffixes}
+        compare("write", {"sparsebn": our_write, "library": library_write}, cases, 0.83)
+        if wanted("growth") and not quick:
+            time_growth(folder, 500_000)
+    if wanted("plots"):
+        time_plots()
