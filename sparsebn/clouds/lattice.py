@@ -12,6 +12,7 @@ from sparsebn.coo.sorting import Keys
 from sparsebn.grid import VoxelGrid
 from sparsebn.jit import (
     SHARES,
+    Constant,
     Crew,
     Integers,
     Kernel,
@@ -48,16 +49,21 @@ def keys_of(
         voxel_size = default_voxel_size(points)
     was_float32 = not extremes[:, 7].any()
     grid, lattice, shape = _fit_grid(bounds, voxel_size, origin, len(points) > 0, was_float32)
-    keys = np.empty(len(points), np.int64)
-    _number_cells[points.dtype](crew, points, lattice, shape[1], shape[2], keys)
+    keys = NUMPY.empty_like(points.reshape(-1)[: len(points)], np.dtype(np.int64))
+    number_cells = _number_cells[_index_type(shape), points.dtype]
+    number_cells(crew, points.reshape(1, -1), lattice, shape[1], shape[2], keys)
     return keys, grid, shape
 
 
 def indices_of(keys: Keys, shape: tuple[int, ...]) -> NDArray[Any]:
     """(batch, x, y, z), with a batch of 0."""
-    indices = np.zeros((4, len(keys)), np.int32 if max(shape) < 2**31 else np.int64)
+    indices = np.zeros((4, len(keys)), _index_type(shape))
     _locate[indices.dtype](keys, shape[1], shape[2], indices)
     return indices
+
+
+def _index_type(shape: tuple[int, ...]) -> type[np.signedinteger[Any]]:
+    return np.int32 if max(shape) < 2**31 else np.int64
 
 
 def _fit_grid(
@@ -80,7 +86,7 @@ def _fit_grid(
         # Multiples of a size such as 0.5 are not rounded in float32.
         rounded = was_float32 & ((size.astype(np.float32) != size) | (phase != 0))
         rounding = np.where(rounded, _ROUNDING_OF_FLOAT32, _ROUNDING_OF_FLOAT64) / size
-        lowest, highest = _cell(bounds, phase, 1 / size, rounding)
+        lowest, highest = np.array([[*map(_cell, x, phase, 1 / size, rounding)] for x in bounds])
     if origin is None:
         first, corner = lowest, lowest * size
     if not (abs(np.array([first, lowest, highest])) < 2**52).all():
@@ -96,13 +102,11 @@ def _fit_grid(
     return VoxelGrid(size, corner), np.array([phase, 1 / size, rounding, first]), shape
 
 
-def _cell(x: Any, phase: Any, density: Any, rounding: Any) -> Any:
-    """Counted from the phase. NumPy and the kernel run this same code, so they agree exactly."""
-    slack = np.minimum(np.abs(x) * rounding + _LEAST_SLACK, _MOST_SLACK)
+@inlined
+def _cell(x: float, phase: float, density: float, rounding: float) -> Any:
+    """Counted from the phase. The bounds and the points go through this same code, and so agree."""
+    slack = _lower(abs(x) * rounding + _LEAST_SLACK, _MOST_SLACK)
     return np.floor((x - phase) * density + slack)
-
-
-_cell_in_kernel = inlined(_cell)
 
 
 @Kernel
@@ -140,20 +144,23 @@ def _higher(a: float, b: float) -> float:
 
 @Kernel
 def _number_cells(
-    crew: Crew, points: Matrix, lattice: Table, ny: int, nz: int, keys: Integers
+    index: Constant[type], crew: Crew, xyz: Matrix, lattice: Table, ny: int, nz: int, keys: Integers
 ) -> None:
-    for_each_chunk(crew, SHARES, True, _number_share, (points, lattice, ny, nz, keys))
+    """With all coordinates in one row, and 32-bit indices if they do, LLVM vectorizes this."""
+    for_each_chunk(crew, SHARES, True, _number_share, (index, xyz, lattice, ny, nz, keys))
 
 
 @inlined
 def _number_share(
-    share: int, points: Matrix, lattice: Table, ny: int, nz: int, keys: Integers
+    share: int, index: Any, xyz: Matrix, lattice: Table, ny: int, nz: int, keys: Integers
 ) -> None:
-    first, stop = share_of(len(points), share)
+    first, stop = share_of(len(keys), share)
     along_x, along_y, along_z = _axis(lattice, 0), _axis(lattice, 1), _axis(lattice, 2)
-    for point in range(np.uint64(first), np.uint64(stop)):
-        column = _index(points[point, 0], along_x) * ny + _index(points[point, 1], along_y)
-        keys[point] = column * nz + _index(points[point, 2], along_z)
+    for point in range(first, stop):
+        i = index(_from_first(xyz[0, np.uint64(3 * point)], along_x))
+        j = index(_from_first(xyz[0, np.uint64(3 * point + 1)], along_y))
+        k = index(_from_first(xyz[0, np.uint64(3 * point + 2)], along_z))
+        keys[np.uint64(point)] = (i * ny + j) * nz + k
 
 
 @inlined
@@ -163,9 +170,8 @@ def _axis(lattice: Table, axis: int) -> tuple[float, ...]:
 
 
 @inlined
-def _index(x: float, axis: tuple[float, ...]) -> int:
-    cell = _cell_in_kernel(np.float64(x), axis[_PHASE], axis[_DENSITY], axis[_ROUNDING])
-    return int(cell - axis[_FIRST])
+def _from_first(x: float, axis: tuple[float, ...]) -> Any:
+    return _cell(np.float64(x), axis[_PHASE], axis[_DENSITY], axis[_ROUNDING]) - axis[_FIRST]
 
 
 @Kernel

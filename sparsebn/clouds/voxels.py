@@ -1,6 +1,7 @@
 """Pools point features over the voxels of a grid: measurements by mean, labels by majority."""
 
 from collections.abc import Callable, Iterable
+from math import prod
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -8,12 +9,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from sparsebn.clouds.fields import Column, as_column, is_whole, names_a_label
 from sparsebn.clouds.lattice import indices_of, keys_of
+from sparsebn.clouds.means import means_of
+from sparsebn.clouds.ranking import rank
 from sparsebn.coo import SparseCOO
 from sparsebn.coo.casting import as_numpy
 from sparsebn.coo.checks import checked_names
-from sparsebn.coo.sorting import Keys, in_order, number, places_in
+from sparsebn.coo.sorting import Keys
 from sparsebn.dtypes import FLOAT32, FLOAT64, PRECISIONS, dtype_name, is_real
-from sparsebn.jit import LOOKAHEAD, Integers, Kernel, Matrix, Table, prefetch
 from sparsebn.messages import list_channels
 
 
@@ -111,19 +113,17 @@ def pool(
     matrix = np.ascontiguousarray(matrix, FLOAT64 if dtype == FLOAT64 else FLOAT32)
 
     voxels, grid, shape = keys_of(points, voxel_size, origin)
-    # Numbered as they appear, the voxels of neighbouring points are neighbours in memory too.
-    found = number(voxels)
-    pooled = _means(voxels, len(found), matrix)
+    found = rank(voxels, prod(shape))
+    pooled = means_of(voxels, len(found), matrix)
     if not np.isfinite(pooled).all():
         _skip_missing(voxels, matrix, pooled, names)
     for channel, name in enumerate(names or ()):
         if is_label(name, matrix[:, channel]):
             pooled[:, channel] = _majority(voxels, len(found), matrix[:, channel])
-    keys, order = in_order(found)
-    values = pooled.astype(dtype, copy=False).take(order, axis=0)
+    values = pooled.astype(dtype, copy=False)
     full_shape = (1, *shape, matrix.shape[1])
-    x = SparseCOO(indices_of(keys, shape), values, full_shape, grid=grid, channel_names=names)
-    return (x, places_in(order).take(voxels)) if return_inverse else x
+    x = SparseCOO(indices_of(found, shape), values, full_shape, grid=grid, channel_names=names)
+    return (x, voxels) if return_inverse else x
 
 
 def feature_dtype(features: NDArray[Any]) -> np.dtype[Any]:
@@ -156,7 +156,7 @@ def _skip_missing(
     for channel in np.flatnonzero(~np.isfinite(means).all(axis=0)).tolist():
         known = ~np.isnan(features[:, channel])
         values = features[:, channel][known]
-        mended = _means(voxels[known], len(means), values[:, None])[:, 0]
+        mended = means_of(voxels[known], len(means), values[:, None])[:, 0]
         if not np.isfinite(mended.take(voxels[known])).all():
             raise ValueError(
                 f"features are infinite or overflow in {list_channels([channel], names)}: "
@@ -171,37 +171,8 @@ def _majority(voxels: Keys, count: int, labels: Column) -> Column:
         voxels, labels = voxels[~missing], labels[~missing]
     kinds = np.unique(labels)
     ballots = voxels * len(kinds) + np.searchsorted(kinds, labels)
-    voxel, kind = np.divmod(number(ballots), max(len(kinds), 1))
+    voxel, kind = np.divmod(rank(ballots, count * len(kinds)), max(len(kinds), 1))
     # A score orders by votes and then by lowest label. One of 0 picks the NaN.
     best, choices = np.zeros(count, np.int64), np.append(kinds, np.nan)[::-1]
     np.maximum.at(best, voxel, np.bincount(ballots) * len(choices) + len(kinds) - kind)
     return choices[best % len(choices)]
-
-
-def _means(voxels: Keys, count: int, features: NDArray[Any]) -> NDArray[Any]:
-    def average(values: NDArray[Any]) -> NDArray[Any]:
-        totals = np.zeros((count, values.shape[1] + 1))
-        means = np.empty((count, values.shape[1]), values.dtype)
-        _average[values.dtype, values.dtype](voxels, values, totals, means)
-        return means
-
-    means = average(features)
-    if features.dtype == FLOAT64:  # Its sums are rounded, and a constant must stay constant.
-        with np.errstate(invalid="ignore", over="ignore"):
-            means += average(features - means.take(voxels, axis=0))
-    return means
-
-
-@Kernel
-def _average(voxels: Integers, features: Matrix, totals: Table, means: Matrix) -> None:
-    """`totals` has a last column for counting. Unsigned indices spare a check for negative ones."""
-    channels = np.uint64(features.shape[1])
-    for point in range(len(voxels)):
-        prefetch(totals, (voxels[min(point + LOOKAHEAD, len(voxels) - 1)], 0))
-        voxel = np.uint64(voxels[point])
-        totals[voxel, channels] += 1
-        for channel in range(channels):
-            totals[voxel, channel] += features[point, channel]
-    for row in range(len(means)):
-        for channel in range(channels):
-            means[row, channel] = totals[row, channel] / totals[row, channels]

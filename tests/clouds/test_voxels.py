@@ -216,3 +216,12 @@ def test_unstack_undoes_stack():
     assert_same(sb.stack(back).indices, batch.indices)
     with pytest.raises(ValueError, match="no batch axis"):
         sb.unstack(sb.SparseCOO(batch.indices[1:], batch.values, grid=batch.grid))
+
+
+@pytest.mark.parametrize("channels", [0, 1, 4, 9])
+def test_many_points_on_several_threads(channels):
+    xyz, features = draw((90_000, 3)), draw((90_000, channels), 1).astype(np.float32)
+    x, rows = sb.voxelize(xyz, features, 0.25, return_inverse=True)
+    assert_same(rows, np.unique(np.floor(xyz * 4) @ [1e6, 1e3, 1], return_inverse=True)[1])
+    for means, column in zip(x.values.T, features.T, strict=True):
+        assert_same(means, np.float32(np.bincount(rows, column) / np.bincount(rows)))

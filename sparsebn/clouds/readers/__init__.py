@@ -18,6 +18,7 @@ from sparsebn.clouds.readers.npy import read_npy
 from sparsebn.clouds.readers.pcd import read_pcd
 from sparsebn.clouds.readers.ply import read_ply
 from sparsebn.clouds.readers.text import read_text
+from sparsebn.clouds.suffixes import READERS
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -25,9 +26,8 @@ if TYPE_CHECKING:
     from laspy import LasData
     from pandas import DataFrame
 
-_TEXT = (".xyz", ".csv", ".tsv", ".txt", ".pts")
-READERS = (".las", ".laz", ".ply", ".pcd", ".bin", ".npy", *_TEXT)
-"""The extensions that can be read."""
+
+__all__ = ["READERS", "read_points"]
 
 
 def read_points(

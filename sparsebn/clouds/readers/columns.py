@@ -121,9 +121,10 @@ def standardized(fields: Columns) -> Columns:
     columns = [(axis, fields[name]) for axis, name in axes.items()]
     for name, column in fields.items():
         if name in ("rgb", "rgba") and column.itemsize == 4 and column.dtype.kind in "fiu":
-            bits = column.view(np.dtype(np.uint32).newbyteorder(column.dtype.byteorder))
-            shifts = zip((*COLOURS, "alpha")[: len(name)], (16, 8, 0, 24), strict=False)
-            columns += [(colour, (bits >> shift).astype(np.uint8)) for colour, shift in shifts]
+            blue, green, red, alpha = column.astype(f"<{column.dtype.kind}4")[:, None].view("u1").T
+            columns += list(zip((*COLOURS, "alpha"), (red, green, blue, alpha), strict=True))[
+                : len(name)
+            ]
         elif name not in axes.values():
             columns.append((name, column))
     return named(columns)

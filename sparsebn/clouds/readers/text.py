@@ -16,7 +16,7 @@ from sparsebn.extras import require
 
 # The first of these that decodes. Judging by how the text looks would misread columns of numbers.
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
-_HEAD_BYTES, _HEAD_LINES = 1 << 20, 500
+_HEAD_LINES = 500
 _DELIMITERS = ";|,\t "
 _MISSING = ["nan", "NaN", "NAN", "-nan", "NA", "N/A", "n/a", "null", "NULL", "None"]
 _MISSING += ["#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"]
@@ -33,12 +33,12 @@ def read_text(path: Path, names: list[str] | None) -> Columns:
     decode = require("charset_normalizer", "io").from_path
     text = decode(path, steps=1, chunk_size=1, threshold=99, cp_isolation=_ENCODINGS).best()
     content = str(text or "").encode()
-    head = content[:_HEAD_BYTES].splitlines(keepends=True)[:_HEAD_LINES]
-    lines = [line.decode(errors="ignore").strip("\r\n") for line in head]
+    head = list(islice(io.TextIOWrapper(io.BytesIO(content), "utf-8", newline=""), _HEAD_LINES))
+    lines = [line.rstrip("\r\n") for line in head]
     try:
         first, delimiter, header = _layout(lines, names)
-        body = b"\n" * first + content[sum(map(len, head[:first])) :]
-        if b"#" in body or b"//" in body or f"\n{delimiter * 2}".encode() in body:
+        body = b"\n" * first + memoryview(content)[len("".join(head[:first]).encode()) :]
+        if b"#" in body or (b"/" in body and b"//" in body) or re.search(rb"\n[,;|\t]{2}", body):
             body = "".join(_without_comments(body.decode(), delimiter, names or header)).encode()
         stated = _COUNT.findall("\n".join(["", *lines[:first]]).encode())[-1:]
         if stated:  # A file may hold several scans, each after its own count.

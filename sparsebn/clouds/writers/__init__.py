@@ -4,12 +4,12 @@ import numpy as np
 
 from sparsebn.clouds.cloud import PointCloud
 from sparsebn.clouds.fields import holds_numbers
+from sparsebn.clouds.suffixes import WRITERS
 from sparsebn.clouds.writers.las import write_las
 from sparsebn.clouds.writers.ply import write_ply
 from sparsebn.files import PathLike, as_path, replacing
 
-WRITERS = (".las", ".laz", ".ply")
-"""The extensions that can be written."""
+__all__ = ["WRITERS", "write_points"]
 
 
 def write_points(path: PathLike, cloud: PointCloud, overwrite: bool = False) -> None:
