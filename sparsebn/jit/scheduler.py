@@ -5,8 +5,8 @@ its cache. When its run is done it takes chunks from the others, so a slow threa
 
 OpenMP still waits for every thread at the end, and one that the system has put aside for another
 process stalls the call for milliseconds. So the scheduler keeps an account of the time that sharing
-has saved. When that is overdrawn it *rests*: each call starts alone, and asks for help only once
-it has worked for as long as the last stall took.
+has saved and lost. When that is overdrawn it *rests*: each call starts alone, and asks for help
+only once it has worked for as long as the last stall took.
 
 All state lies on the *board*: lines of int64 words, one for each of the groups below.
 """
@@ -30,7 +30,7 @@ from sparsebn.jit.native import (
 LINE = 16  # Words, so that no two lines share a cache line on any processor.
 
 # The caller's own words.
-BUSY, _SPENT, _REST_UNTIL, _STALL = range(4)
+BUSY, _REST_UNTIL, _STALL = range(3)
 # The addresses of C functions, of which only the clock may be missing, and two constants.
 CLOCK, GET_THREADS, SET_THREADS, PARALLEL_FOR, ACQUIRE, RELEASE, CLOCK_ID, ONE = range(16, 24)
 # The job. The gate holds 1 while it is open, plus 2 for each worker inside.
@@ -40,9 +40,9 @@ SEATS = 48
 _SECONDS, _NANOSECONDS, _FIRST, _COUNT, _CLAIMED, _WORKED, _FINISHED = range(7)
 _CALLS, LOCK, BOARD = range(7, 10)
 
-# In nanoseconds: how much of the time saved can make up for later stalls, and the longest rest.
+# In nanoseconds: the stall that a quiet spell pays for, and the longest rest.
 _MAX_CREDIT, _MAX_REST = 5_000_000, 250_000_000
-_REST_FACTOR = 16  # Stalls then take up about a sixteenth of the time.
+_REST_FACTOR = 16  # Time lost is made up by this much rest, so stalls take a sixteenth at most.
 _SPINS = 200_000  # About 0.1 ms, in which the next pass finds a worker awake.
 
 
@@ -114,11 +114,11 @@ def _settle_account(board: Any, chunks: int, start: int) -> None:
         if seat[_FINISHED]:
             alone = min(alone, seat[_WORKED] // seat[_FINISHED] * chunks)
     lost = now - start - alone
-    spent = board[_SPENT] + lost
-    if spent > _MAX_CREDIT:
-        board[_REST_UNTIL] = now + min(_REST_FACTOR * (spent - _MAX_CREDIT), _MAX_REST)
-        board[_STALL] = min(lost, _MAX_REST // _REST_FACTOR)
-    board[_SPENT] = 0 if spent < 0 else min(spent, _MAX_CREDIT)
+    stall = board[_STALL] if start < board[_REST_UNTIL] else 0
+    board[_STALL] = min(lost if lost > stall else stall, _MAX_REST // _REST_FACTOR)
+    # A rest that ended in the past is credit, up to a limit.
+    until = now - min(now - board[_REST_UNTIL], _REST_FACTOR * _MAX_CREDIT)
+    board[_REST_UNTIL] = min(until + _REST_FACTOR * lost, now + _MAX_REST)
 
 
 @inlined

@@ -1,16 +1,16 @@
 """How chunks are shared out. A process has one pool for life, so most tests start their own."""
 
-import time
-
+import numpy as np
 import pytest
 
-from sparsebn.jit import SOLO
+from sparsebn.jit import SOLO, Kernel, scheduler
+from sparsebn.jit.native import words
 from tests.jit.chunks import order_of
 from tests.jit.layers import LAYERS, environment_for
 from tests.support import run_python
 
 PRELUDE = """
-import ctypes, time, numba, pytest
+import ctypes, numba, pytest
 from sparsebn.jit import crew_for, scheduler
 from tests.jit.chunks import fail_in_one, hold_up, order_of
 crew = crew_for(1 << 30, 99)
@@ -36,7 +36,8 @@ for threads in (2, 3, 5):
                 rest(1 << 62, stall)
                 order_of(crew_for(1 << 30, threads), chunks, backwards)
 rest(1 << 62, 1 << 40)
-assert order_of(crew, 9, False) == order_of(crew, 9, True)[::-1] == [*range(9)]
+if board[scheduler.CLOCK]:
+    assert order_of(crew, 9, False) == order_of(crew, 9, True)[::-1] == [*range(9)]
 
 for bad in (0, 6):
     rest(0, 0)
@@ -59,13 +60,27 @@ for slow in (0, 6):
     run_python(PRELUDE + code, timeout=60, **environment_for(layer, 2))
 
 
-@pytest.mark.skipif(not hasattr(time, "CLOCK_MONOTONIC"), reason="needs the clock")
-def test_losses_beyond_the_credit_start_a_rest():
-    code = """
-board[scheduler._SPENT], before = 1 << 40, time.clock_gettime_ns(time.CLOCK_MONOTONIC)
-order_of(crew, 4, False)
-assert board[scheduler._SPENT] == scheduler._MAX_CREDIT
-now = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
-assert before < board[scheduler._REST_UNTIL] - scheduler._MAX_REST < now
-"""
-    run_python(PRELUDE + code, NUMBA_NUM_THREADS="2")
+@Kernel
+def settle(address: int, alone: int, elapsed: int) -> None:
+    board = words(address)
+    board[scheduler.SEATS + scheduler._WORKED] = alone
+    scheduler._settle_account(board, 1, scheduler._now(board, 0) - elapsed)
+
+
+def test_repeated_stalls_start_a_rest_and_gains_or_time_end_it():
+    board = np.zeros(scheduler.SEATS + scheduler.LINE, np.int64)  # Its clock is set by hand.
+    board[[scheduler._SEATS_TAKEN, scheduler.SEATS + scheduler._FINISHED]] = 1
+
+    def rest_and_stall(second, alone, elapsed):
+        """All in milliseconds, but for the `second` at which the call ends."""
+        board[scheduler.SEATS + scheduler._SECONDS] = second
+        settle[()](board.ctypes.data, alone * 10**6, elapsed * 10**6)
+        rest = max(0, board[scheduler._REST_UNTIL] - second * 10**9)
+        return rest / 1e6, board[scheduler._STALL] / 1e6
+
+    assert rest_and_stall(10, alone=1, elapsed=5) == (0, 4)
+    assert rest_and_stall(10, alone=1, elapsed=5) == (48, 4)
+    assert rest_and_stall(10, alone=5, elapsed=6) == (64, 4)
+    assert rest_and_stall(10, alone=20, elapsed=10)[0] == 0
+    assert rest_and_stall(100, alone=1, elapsed=60_000) == (250, 15.625)  # A suspended process.
+    assert rest_and_stall(101, alone=1, elapsed=2) == (0, 1)
