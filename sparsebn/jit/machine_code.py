@@ -76,8 +76,11 @@ def machine_code(variant: Variant) -> MachineCode:
         if entry := read_entry(name):
             return _linked(*_loaded(entry))
         compiled = _compiled(name, variant)
-        # Numba reads the environment again as it compiles, and may embed this process's addresses.
-        if _toolchain() == toolchain and not compiled.library.has_dynamic_globals:
+        if "numba_gil_ensure" in _needed_symbols(compiled):  # It prints, for debugging.
+            for environment in compiled._find_referenced_environments():  # Or a helper would hang.
+                compiled.library.codegen.set_env(environment.env_name, environment)
+        # Numba reads its settings again as it compiles, and may embed this process's addresses.
+        elif _toolchain() == toolchain and not compiled.library.has_dynamic_globals:
             write_entry(name, _saved(compiled))
         return _linked(compiled.library, compiled.fndesc, compiled.environment)
 
@@ -114,15 +117,18 @@ def _compiled(name: str, variant: Variant) -> Any:
 
 
 def _saved(compiled: Any) -> bytes:
-    library, description = compiled.library, copy.copy(compiled.fndesc)
+    description = copy.copy(compiled.fndesc)
     # Only its names are needed, and its types may hold closures.
     description.typemap = description.calltypes = description.argtypes = description.restype = None
-    module = library.get_function(description.llvm_func_name).module
-    symbols = [*module.functions, *module.global_variables]
-    needed = [symbol.name for symbol in symbols if symbol.is_declaration]
-    needed = [name for name in needed if binding.address_of_symbol(name)]
-    code = library.serialize_using_object_code()
-    return pickle.dumps((needed, code, description, compiled.environment))
+    code = compiled.library.serialize_using_object_code()
+    return pickle.dumps((_needed_symbols(compiled), code, description, compiled.environment))
+
+
+def _needed_symbols(compiled: Any) -> list[str]:
+    module = compiled.library.get_function(compiled.fndesc.llvm_func_name).module
+    symbols = *module.functions, *module.global_variables
+    declared = [symbol.name for symbol in symbols if symbol.is_declaration]
+    return list(filter(binding.address_of_symbol, declared))  # The rest are LLVM's intrinsics.
 
 
 def _loaded(entry: bytes) -> tuple[Any, Any, Any]:

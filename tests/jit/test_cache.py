@@ -238,3 +238,12 @@ def test_numba_is_extended_only_in_ways_that_the_keys_follow():
 def test_a_disabled_compiler_is_named(job):
     with pytest.raises(AssertionError, match="unset NUMBA_DISABLE_JIT"):
         job(NUMBA_DISABLE_JIT="1")
+
+
+def test_a_helper_may_print_and_have_its_bounds_checked(job, tmp_path):
+    source = KERNELS.replace("    return number + 1", "    print(number)\n    return number + 1")
+    (tmp_path / "kernels.py").write_text(source)
+    assert [job().split() for _ in range(2)] == [["5", "6", "compiled"]] * 2
+    (tmp_path / "kernels.py").write_text(KERNELS.replace("[0]", "[1]"))
+    with pytest.raises(AssertionError, match="IndexError"):
+        job(NUMBA_BOUNDSCHECK="1")
