@@ -10,12 +10,13 @@ import time
 from benchmarks.harness import Contender
 
 FIRST_CALL = "import numpy, sparsebn; sparsebn.batch_norm(numpy.ones((100_000, 4), 'float32'))"
+FLOOR = "import numba"
 
 
-def seconds(cache: str) -> float:
+def seconds(code: str, cache: str) -> float:
     start = time.perf_counter()
     environment = os.environ | {"NUMBA_CACHE_DIR": cache}
-    subprocess.run([sys.executable, "-c", FIRST_CALL], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
     return time.perf_counter() - start
 
 
@@ -23,6 +24,7 @@ def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
     rounds = []
     for _ in range(1 if quick else 3):
         with tempfile.TemporaryDirectory() as cache:
-            rounds.append((seconds(cache), seconds(cache)))
-    cold, warm = map(statistics.median, zip(*rounds, strict=True))
+            rounds.append([seconds(code, cache) for code in (FIRST_CALL, FIRST_CALL, FLOOR)])
+    cold, warm, floor = map(statistics.median, zip(*rounds, strict=True))
     print(f"nothing cached: {cold:.1f} s (target 4 s); cached: {warm:.2f} s (target 1 s)")
+    print(f"cached, that is {warm / floor:.1f} times the {floor:.2f} s of importing Numba alone")

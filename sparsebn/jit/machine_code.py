@@ -22,7 +22,7 @@ from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from sparsebn.jit import operands
+from sparsebn.jit import operands, outlines
 from sparsebn.jit.cache import read_entry, write_entry
 from sparsebn.jit.fingerprints import fingerprint
 from sparsebn.jit.inlining import as_constant, forget_changed_helpers
@@ -97,7 +97,8 @@ def _toolchain() -> tuple[Any, ...]:
 def _implied() -> tuple[Any, ...]:
     """The toolkit's code that shapes a kernel without being named in it."""
     operators = [DEFINITIONS.get(getattr(operator, name)) for name in operator.__all__]
-    unboxing = [member for member in vars(operands).values() if isinstance(member, FunctionType)]
+    members = *vars(operands).values(), *vars(outlines).values()
+    unboxing = [member for member in members if isinstance(member, FunctionType)]
     return operators, unboxing, define, _OPTIONS, _saved, _loaded
 
 

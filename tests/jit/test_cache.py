@@ -43,8 +43,8 @@ def job(tmp_path):
     (tmp_path / "kernels.py").write_text(KERNELS)
 
     def run(before="", **environment):
-        usual = {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
-        usual["PYTHONDONTWRITEBYTECODE"] = "1"
+        usual = {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+        usual["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
         return run_python(JOB.format(before=before), cwd=tmp_path, **usual | environment)
 
     return run
@@ -77,6 +77,7 @@ def adding(amount):
     return add
 
 
+@pytest.mark.slow
 def test_a_second_process_runs_batch_norm_without_starting_the_compiler():
     code = """
         import sys, numpy as np, sparsebn as sb
@@ -145,6 +146,7 @@ def test_a_named_tuple_of_functions_and_numbers_reaches_a_task(folder):
     assert out.tolist() == [21, 31, 41]
 
 
+@pytest.mark.slow
 def test_processors_and_settings_that_share_a_folder_keep_to_their_own_entries(job):
     others = [{"NUMBA_CPU_NAME": "generic"}, {"NUMBA_BOUNDSCHECK": "1"}]
     # Numba picks this up only once it is compiling, after the key was made.
@@ -200,6 +202,7 @@ def test_idle_entries_go_and_so_do_the_oldest_past_the_limit(folder, monkeypatch
     assert {path.stem for path in folder.iterdir()} == {"used", "recent", "new", "other"}
 
 
+@pytest.mark.slow
 def test_processes_fill_it_at_once(job, tmp_path):
     with ThreadPoolExecutor(3) as pool:
         assert {line.split()[0] for line in pool.map(job, [""] * 3)} == {"6"}
@@ -231,7 +234,8 @@ def test_a_read_only_install_uses_the_home_folder_or_none(job, tmp_path):
 def test_numba_is_extended_only_in_ways_that_the_keys_follow():
     for path in (ROOT / "sparsebn" / "jit").glob("*.py"):
         unseen = ["@overload", "@register_jitable", "lower_builtin(", "type_callable(", "@unbox"]
-        allowed = {"primitives": unseen[2:4], "operands": unseen[4:]}.get(path.stem, [])
+        known = {"primitives": unseen[2:4], "operands": unseen[4:], "outlines": unseen[4:]}
+        allowed = known.get(path.stem, [])
         assert [word for word in unseen if word in path.read_text("utf-8")] == allowed, path.name
 
 
