@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.clouds import VOXEL_SIZE, points
-from benchmarks.harness import Contender, Race, Trial
+from benchmarks.harness import Contender, Race, Trial, wanted
 from benchmarks.report import print_row
 
 SCRIPT = f"""
@@ -20,7 +20,7 @@ cells -= cells.min(axis=1, keepdims=True)
 keys = np.ravel_multi_index(cells, shape := cells.max(axis=1) + 1)
 keys, rows, counts = np.unique(keys, return_inverse=True, return_counts=True)
 x = np.stack([np.bincount(rows, column) / counts for column in points.T], axis=1)
-y = ((x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5)).astype(np.float32)
+y = ((x - x.mean(0)) / x.std(0)).astype(np.float32)
 np.savez(sys.argv[3], indices=np.unravel_index(keys, shape), values=y)
 """
 OURS = "-m", "sparsebn", "--overwrite", "--voxel-size", str(VOXEL_SIZE)
@@ -35,5 +35,7 @@ def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
     programs = {"sparsebn": partial(trial, OURS), "NumPy": partial(trial, ("-c", SCRIPT))}
     with tempfile.TemporaryDirectory() as folder, Race(programs) as race:
         for count in [100] if quick else [100, 100_000, 10_000_000]:
+            if not wanted(f"{count:,} points"):
+                continue
             np.save(source := Path(folder, "points.npy"), points(count))
             print_row(f"{count:,} points", "the command", race.run(source), ["NumPy"])

@@ -111,7 +111,7 @@ class Scaler(Transformer):
         >>> scaler.mean_.tolist(), scaler.n_missing_.tolist()
         ([3.0], [3])
         """
-        return self._learn(data, None)
+        return self._adopt(self._after(data, None))
 
     def partial_fit(self, data: "Data | Iterable[Data]", y: object = None) -> Self:
         """Add the rows of `data` to the statistics, which end as if `fit` had seen them all.
@@ -130,7 +130,8 @@ class Scaler(Transformer):
         >>> Scaler().partial_fit([[1], [2]]).partial_fit([[6]]).mean_.tolist()
         [3.0]
         """
-        return self._learn(data, getattr(self, "_fitted", None))
+        fitted = self._after(data, getattr(self, "_fitted", None))
+        return self._adopt(fitted) if fitted.has_rows else self  # A first tile may be empty.
 
     @overload
     def transform(self, data: PointCloud) -> PointCloud: ...
@@ -279,7 +280,7 @@ class Scaler(Transformer):
         checked_flag(self.with_mean, "with_mean")
         return Fitted.empty(Channels.of(source, self.features, self.by, self.shared))
 
-    def _learn(self, data: Any, fitted: Fitted | None) -> Self:
+    def _after(self, data: Any, fitted: Fitted | None) -> Fitted:
         """Nothing changes unless every tile is accepted."""
         for tile in [data] if is_one_source(data) else data:
             source = source_of(tile)
@@ -288,11 +289,11 @@ class Scaler(Transformer):
             del tile, source  # Or they would stay in memory while the next tile loads.
         if fitted is None:
             raise ValueError("data holds no tiles to take statistics of")
-        return self._adopt(fitted)
+        return fitted
 
     def _adopt(self, fitted: Fitted) -> Self:
         channels, (labels, table) = fitted.channels, fitted.statistics
-        if not (table[COUNT] + table[MISSING]).any():
+        if not fitted.has_rows:
             raise ValueError("data has no rows to take statistics of")
         table = table[:, 0] if channels.by is None else table
         measured = np.where(table[COUNT] > 0, table, np.nan)

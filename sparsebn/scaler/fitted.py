@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from sparsebn.backends.tables import VARIANCE
+from sparsebn.backends.tables import COUNT, VARIANCE
 from sparsebn.scaler.groups import ONE_GROUP, Groups, groups_of
 from sparsebn.scaler.settings import Channels
 from sparsebn.scaler.sources import Source
-from sparsebn.scaler.statistics import MAXIMUM, MINIMUM, ROWS, Statistics
+from sparsebn.scaler.statistics import MAXIMUM, MINIMUM, MISSING, ROWS, Statistics
 
 
 class Fitted(NamedTuple):
@@ -49,6 +49,10 @@ class Fitted(NamedTuple):
     @property
     def labels(self) -> list[Hashable]:
         return self.statistics.labels
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self.statistics.table[[COUNT, MISSING]].any())
 
     def places_of(self, labels: list[Hashable]) -> list[int]:
         places = {label: place for place, label in enumerate(self.labels)}

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from sparsebn.clouds.readers import READERS
+from sparsebn.clouds.suffixes import READERS
 from sparsebn.files import PathLike, as_path, replacing
 
 FORMAT_VERSION = 2

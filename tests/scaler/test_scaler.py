@@ -221,6 +221,11 @@ def test_a_channel_without_values_stays_missing_but_takes_no_new_ones(cloud):
         scaler.transform(cloud)
 
 
+def test_the_first_tile_may_be_empty(cloud):
+    scaler = sb.Scaler(by="line").partial_fit(cloud[:0]).partial_fit(cloud)
+    assert_same(scaler.mean_, sb.Scaler(by="line").fit(cloud).mean_)
+
+
 def test_a_refused_tile_changes_nothing(cloud):
     scaler = sb.Scaler(by="line").fit(cloud)
     state = pickle.dumps(scaler)
