@@ -35,13 +35,35 @@ def test_spconvs_layout_and_pytorchs_layer(channels, out_axis):
     assert_close(convolve(weight, bias), expected, 1e-5)
 
 
+@pytest.mark.parametrize(("inputs", "groups", "out_axis"), [(4, 1, 1), (6, 1, None), (4, 2, 1)])
+def test_a_transposed_convolution(inputs, groups, out_axis):
+    torch = pytest.importorskip("torch")
+    convolution, layer = (
+        torch.nn.ConvTranspose2d(inputs, 4, 3, groups=groups),
+        torch.nn.BatchNorm2d(4),
+    )
+    layer.running_mean, layer.running_var = torch.tensor(np.float32(draw_parameters(4)[:2]))
+    folded = sb.fold_batch_norm(*convolution.parameters(), layer.eval(), out_axis=out_axis)
+    x = torch.randn(2, inputs, 5, 5)
+    y = torch.nn.functional.conv_transpose2d(x, *folded, groups=groups)
+    assert_close(y, layer(convolution(x)), 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 2, 2), (3, 3, 3, 3, 3), (3, 3, 1, 3), (3, 3)])
+def test_the_layout_of_a_square_pytorch_weight_is_not_guessed(shape):
+    torch = pytest.importorskip("torch")
+    with pytest.raises(ValueError, match="out_axis=1 for a transposed"):
+        sb.fold_batch_norm(torch.ones(shape), None, torch.nn.BatchNorm2d(3).eval())
+
+
 @pytest.mark.parametrize(
     ("shape", "layer", "message"),
     [
         ((3, 3, 3, 2, 4), sb.BatchNorm(4), "each batch's own statistics"),
-        ((3, 3, 3, 2, 4), sb.BatchNorm(4, activation="relu").eval(), "cannot hold bn's ReLU"),
+        ((3, 3, 3, 2, 4), sb.BatchNorm(4, activation="relu").eval(), "cannot hold bn's activation"),
         ((3, 3, 3, 2, 5), sb.BatchNorm(4).eval(), "the layer has 4 channels"),
         ((4, 3, 3, 3, 4), sb.BatchNorm(4).eval(), "pass out_axis=0 or -1"),
+        ((4, 1, 1, 1, 2), sb.BatchNorm(4).eval(), "whose memory spconv reads as"),
     ],
 )
 def test_what_would_fold_wrongly_is_refused(shape, layer, message):

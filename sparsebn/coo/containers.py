@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from sparsebn.backends import is_tensor
 from sparsebn.coo.tensor import SparseCOO, same_indices
 
 
@@ -17,9 +18,22 @@ class Container(NamedTuple):
         if theirs is not BARE and self is not BARE:
             if theirs is not self:
                 raise TypeError(f"{role} must be an array or a {type(x).__name__}, as x is")
-            if self.sites and not same_indices(self.sites(x), self.sites(other)):
-                raise ValueError(f"{role} is on other sites than x, or has them in another order")
+            if self.sites:
+                _require_same_sites(self.sites(x), self.sites(other), role)
         return theirs.features(other)
+
+
+def _require_same_sites(first: Any, second: Any, role: str) -> None:
+    if first is second:
+        return
+    message = f"{role} is on other sites than x, or has them in another order"
+    tensors = is_tensor(first) and is_tensor(second)
+    if tensors and (first.shape, first.device) == (second.shape, second.device):
+        from sparsebn.coo.conversions.torch import require_all
+
+        require_all(first == second, message)
+    elif not same_indices(first, second):
+        raise ValueError(message)
 
 
 BARE = Container(lambda x: x, lambda x, features: features, None)

@@ -8,8 +8,19 @@ from sparsebn.extras import require
 require("torch", "torch")
 
 from sparsebn.torch.containers import register_container  # noqa: E402
-from sparsebn.torch.conversion import convert  # noqa: E402
+from sparsebn.torch.conversion import convert, revert  # noqa: E402
+from sparsebn.torch.folding import fold  # noqa: E402
 from sparsebn.torch.functional import batch_norm  # noqa: E402
-from sparsebn.torch.layers import BatchNorm, SyncBatchNorm  # noqa: E402
+from sparsebn.torch.layers import BatchNorm, BatchNorm2d, BatchNorm3d, SyncBatchNorm  # noqa: E402
 
-__all__ = ["BatchNorm", "SyncBatchNorm", "batch_norm", "convert", "register_container"]
+__all__ = [
+    "BatchNorm",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "SyncBatchNorm",
+    "batch_norm",
+    "convert",
+    "fold",
+    "register_container",
+    "revert",
+]

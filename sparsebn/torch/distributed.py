@@ -13,7 +13,8 @@ class Peers(NamedTuple):
     def gather(self, moments: Tensor) -> Tensor:
         """Every rank's moments, in rank order, so that all of them merge to the same bits."""
         gathered = moments.new_empty((self.size * len(moments), moments.shape[1]))
-        dist.all_gather(list(gathered.chunk(self.size)), moments, self.group)
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # Renamed.
+        gather(gathered, moments, self.group)
         return gathered
 
     def add(self, sums: Tensor) -> Tensor:

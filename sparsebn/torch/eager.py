@@ -1,39 +1,29 @@
 """The eager route: straight to the core."""
 
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
 from torch import Tensor
 
 from sparsebn import core
-from sparsebn.backends.interface import Activation, Reserve
+from sparsebn.backends.interface import Activation, Parameters, Reserve
 from sparsebn.core.arguments import pytorch_update
 from sparsebn.torch.distributed import Peers
 
+Settings = tuple[bool, float, float, Activation | None, Peers | None]
+"""(training, momentum, eps, activation, peers). A named tuple would slow a small call by 5%."""
 
-class Call(NamedTuple):
-    """The arguments that have no gradient."""
-
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    training: bool
-    momentum: float
-    eps: float
-    activation: Activation | None
-    steps: Tensor | None = None
-    """The batches so far, for a plain average in place of `momentum`."""
-    peers: Peers | None = None
-
-    @property
-    def batch_weight(self) -> float:
-        return self.momentum if self.steps is None else 1 / (int(self.steps) + 1)
+_known_update = lru_cache(pytorch_update)
 
 
 def forward(
-    x: Tensor, weight: Any, bias: Any, residual: Any, call: Call
+    x: Tensor, parameters: Parameters, residual: Any, settings: Settings
 ) -> tuple[Any, Any, Reserve]:
-    mean, variance, training, momentum, eps, activation, steps, peers = call
-    update = pytorch_update(momentum if steps is None else call.batch_weight) if training else None
-    parameters, row_major = (mean, variance, weight, bias), not is_channels_last(x)
+    training, momentum, eps, activation, peers = settings
+    update = None
+    if training:
+        update = _known_update(momentum) if type(momentum) is float else pytorch_update(momentum)
+    row_major = x.is_contiguous() or not is_channels_last(x)
     return core.forward(x, 1, parameters, eps, update, activation, residual, None, peers, row_major)
 
 

@@ -1,21 +1,32 @@
 """The functional form, and the choice of route for each call."""
 
-from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from sparsebn.backends import tensor_backend
-from sparsebn.core import activation_of
+from sparsebn.backends.interface import Parameters
 from sparsebn.torch import eager, fallback, operators
-from sparsebn.torch.containers import container_of
-from sparsebn.torch.eager import Call
-from sparsebn.torch_internals import dispatch_modes, is_exporting, is_transformed
+from sparsebn.torch.activations import ActivationLike, activation_from
+from sparsebn.torch.containers import unwrap
+from sparsebn.torch.eager import Settings
+from sparsebn.torch_internals import (
+    constant_when_compiled,
+    dispatch_modes,
+    is_exporting,
+    is_transformed,
+)
+
+Input = TypeVar("Input")
+"""A tensor, or a container of features such as a `SparseCOO` or spconv's `SparseConvTensor`."""
+
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def batch_norm(
-    input: Any,
+    input: Input,
     running_mean: Tensor | None,
     running_var: Tensor | None,
     weight: Tensor | None = None,
@@ -24,38 +35,66 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
-    residual: Any = None,
-    activation: str | None = None,
-) -> Any:
-    """`activation(torch.nn.functional.batch_norm(...) + residual)`, in the input's container.
+    residual: Input | Tensor | None = None,
+    activation: ActivationLike = None,
+) -> Input:
+    """`activation(torch.nn.functional.batch_norm(...) + residual)`, in one pass.
 
-    In training, `running = (1 - momentum) * running + momentum * batch`, in place.
+    Parameters
+    ----------
+    input : Tensor or container
+        A tensor with its channels on axis 1, or a sparse container of [N, C] features.
+    running_mean, running_var : Tensor or None
+        One number for each channel. Training updates them in place, and may do without them.
+    weight, bias : Tensor, optional
+        The scale and the shift of each channel. By default, 1 and 0.
+    training : bool
+        Whether to normalize by the batch's own statistics, rather than the running ones.
+    momentum : float
+        The weight of the batch: `running = (1 - momentum) * running + momentum * batch`.
+    eps : float
+        Added to the variance.
+    residual : Tensor or container, optional
+        Added before the activation. A container must hold the sites of `input`, in their order.
+    activation : str, tuple or nn.Module, optional
+        "relu", "leaky_relu", ("leaky_relu", slope), "gelu", "gelu_tanh" or "silu", or an instance
+        of `nn.ReLU`, `nn.LeakyReLU`, `nn.GELU` or `nn.SiLU`.
+
+    Returns
+    -------
+    Tensor or container
+        Of the same kind and dtype as `input`.
+
+    Examples
+    --------
+    >>> x = torch.tensor([[1.0], [3.0]])
+    >>> batch_norm(x, None, None, training=True, eps=0.0, activation="relu")
+    tensor([[0.],
+            [1.]])
     """
-    call = Call(running_mean, running_var, training, momentum, eps, activation_of(activation))
-    return run(input, weight, bias, residual, call, ranks=None)
+    container, x, addend = unwrap(input, residual)
+    parameters = running_mean, running_var, weight, bias
+    settings = training, momentum, eps, activation_from(activation), None
+    return container.replace(input, normalize(x, parameters, addend, settings))  # type: ignore[no-any-return]
 
 
-def run(input: Any, weight: Any, bias: Any, residual: Any, call: Call, ranks: range | None) -> Any:
-    """Unwrap, normalize and rewrap. `ranks` are those that a layer accepts."""
-    container = container_of(input)
-    x = container.features(input)
-    if residual is not None:
-        residual = container.features_beside(input, residual, container_of(residual), "residual")
-    if ranks is not None and x.dim() not in ranks:
-        expected = " or ".join(f"{rank}D" for rank in ranks)
-        raise ValueError(f"expected {expected} input (got {x.dim()}D input)")
-
-    if torch.compiler.is_compiling():
-        ours = x.device.type in _COMPILED_DEVICES and not is_exporting()
-        y = (operators if ours else fallback).batch_norm(x, weight, bias, residual, call)
-    elif type(x) not in _PLAIN_TENSORS or tensor_backend(x.device) is None or is_transformed():
-        y = fallback.batch_norm(x, weight, bias, residual, call)
+def normalize(
+    x: Tensor, parameters: Parameters, residual: Any, settings: Settings, on_gpus: bool = True
+) -> Any:
+    """Run the route that suits this call. `on_gpus` is whether our kernels are the choice there."""
+    if not (x.is_cpu or (on_gpus and _has_kernels(x.device))):
+        return fallback.batch_norm(x, parameters, residual, settings)
+    if is_compiling():
+        route = fallback if is_exporting() else operators
+    elif type(x) not in _PLAIN_TENSORS or is_transformed():
+        route = fallback
     elif dispatch_modes():  # A mode that watches operators must see this one.
-        y = operators.batch_norm(x, weight, bias, residual, call)
+        route = operators
     else:
-        y = eager.forward(x, weight, bias, residual, call)[0]
-    return container.replace(input, y)
+        return eager.forward(x, parameters, residual, settings)[0]
+    return route.batch_norm(x, parameters, residual, settings)
 
 
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_COMPILED_DEVICES = ("cpu", "cuda") if find_spec("triton") else ("cpu",)
+@constant_when_compiled
+def _has_kernels(device: torch.device) -> bool:
+    return tensor_backend(device) is not None

@@ -1,93 +1,136 @@
 """The layers."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from abc import ABCMeta
+from itertools import chain
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import nn
 
-from sparsebn.core import activation_of
-from sparsebn.torch import functional, spconv
+from sparsebn.torch.base import Layer
 from sparsebn.torch.distributed import Peers, peers_in
-from sparsebn.torch.eager import Call
-
-_RUNNING = ("running_mean", "running_var")
-
-
-class Layer(_BatchNorm):
-    """What both layers share. Its state is exactly PyTorch's, so a class swap converts a layer."""
-
-    _ranks: ClassVar[range]
-
-    def reset_running_stats(self) -> None:  # The constructor calls this too.
-        super().reset_running_stats()
-        self.widen_running_statistics()
-
-    def forward(self, input: Any, residual: Any = None, activation: str | None = None) -> Any:
-        """`activation(norm(input) + residual)` in one pass, in the input's container."""
-        try:  # Module.__getattr__ would take a microsecond for each.
-            weight, bias = self._parameters["weight"], self._parameters["bias"]
-            mean, variance = self._buffers["running_mean"], self._buffers["running_var"]
-        except KeyError:  # Pruned or parametrized.
-            weight, bias = self.weight, self.bias
-            mean, variance = self.running_mean, self.running_var
-        steps = None
-        if self.training:
-            if self.track_running_stats:
-                steps = self.num_batches_tracked
-            else:
-                mean = variance = None
-        call = Call(
-            mean,
-            variance,
-            self.training or mean is None,
-            self.momentum or 0.0,
-            self.eps,
-            activation_of(activation),
-            steps if self.momentum is None else None,
-            self._peers(),
-        )
-        y = functional.run(input, weight, bias, residual, call, self._ranks)
-        if steps is not None:
-            steps.add_(1)
-        return y
-
-    def widen_running_statistics(self, originals: dict[str, Any] | None = None) -> None:
-        """Make 16-bit running statistics float32, from the values they had before rounding."""
-        for name in _RUNNING:
-            buffer = self._buffers[name]
-            if buffer is not None and buffer.itemsize < 4:
-                source = buffer if originals is None else originals[name]
-                self._buffers[name] = source.to(buffer.device, torch.float32)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        originals = dict(self._buffers)
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self.widen_running_statistics(originals)
-        return self
-
-    def _peers(self) -> Peers | None:
-        return None
+from sparsebn.torch.spconv import expect_sequences
+from sparsebn.torch_internals import AnyRank
 
 
 class BatchNorm(Layer, nn.BatchNorm1d):
     """`nn.BatchNorm1d`, faster and exact, for tensors and sparse containers.
 
-    `momentum` weights the new batch. Running statistics stay float32 under `.half()`.
+    It takes [N, C] or [N, C, L] input, and is called as `layer(input, residual=None,
+    activation=None)`. Its running statistics stay float32 under `.half()`.
+
+    Parameters
+    ----------
+    num_features : int
+        The number of channels.
+    eps : float
+        Added to the variance.
+    momentum : float or None
+        The weight of each new batch in the running statistics. None gives their plain average.
+    affine : bool
+        Whether the layer learns a `weight` and a `bias`.
+    track_running_stats : bool
+        If False, the layer uses each batch's own statistics in eval mode too.
+    device, dtype : optional
+        Those of the parameters.
+
+    Examples
+    --------
+    >>> x = torch.randn(100, 16)
+    >>> BatchNorm(16)(x, residual=x, activation="relu").shape
+    torch.Size([100, 16])
     """
 
-    _ranks = range(2, 4)
+    stock = nn.BatchNorm1d
 
 
-class SyncBatchNorm(Layer):
-    """Batch norm over the rows of all ranks, on CPUs or GPUs, for input of rank 2 to 5.
+class BatchNorm2d(Layer, nn.BatchNorm2d):
+    """`nn.BatchNorm2d`, for [N, C, H, W] input in either memory format.
 
-    In eval mode, or with no process group, it is the plain layer. It does not derive from
-    `nn.SyncBatchNorm`, which DistributedDataParallel refuses on a CPU.
+    It is called as `BatchNorm` is. On a GPU it runs PyTorch's own operator.
+
+    Parameters
+    ----------
+    num_features, eps, momentum, affine, track_running_stats, device, dtype
+        As for `BatchNorm`.
+
+    Examples
+    --------
+    >>> BatchNorm2d(8)(torch.randn(2, 8, 5, 5), activation="silu").shape
+    torch.Size([2, 8, 5, 5])
     """
 
-    _ranks = range(2, 6)
+    stock, on_gpus = nn.BatchNorm2d, False
+
+
+class BatchNorm3d(Layer, nn.BatchNorm3d):
+    """`nn.BatchNorm3d`, for [N, C, D, H, W] input in either memory format.
+
+    It is called as `BatchNorm` is. On a GPU it runs PyTorch's own operator.
+
+    Parameters
+    ----------
+    num_features, eps, momentum, affine, track_running_stats, device, dtype
+        As for `BatchNorm`.
+
+    Examples
+    --------
+    >>> BatchNorm3d(8)(torch.randn(2, 8, 3, 5, 5), activation=nn.LeakyReLU(0.2)).shape
+    torch.Size([2, 8, 3, 5, 5])
+    """
+
+    stock, on_gpus = nn.BatchNorm3d, False
+
+
+class Synchronized(Layer):
+    """The base of the synchronized layers, each of which is also one of PyTorch's classes."""
+
+    synchronized = True
+    process_group: Any
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._moved({})
+
+    def _peers(self) -> Peers | None:
+        return peers_in(self.process_group) if self.training else None
+
+    def _moved(self, buffers: dict[str, Any]) -> None:
+        super()._moved(buffers)
+        if type(self) in (SyncBatchNorm, DeviceSyncBatchNorm):
+            on_cpu = all(tensor.is_cpu for tensor in chain(self.parameters(), self.buffers()))
+            self.__class__ = SyncBatchNorm if on_cpu else DeviceSyncBatchNorm
+
+
+class SyncBatchNorm(
+    AnyRank, Synchronized, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, metaclass=ABCMeta
+):
+    """Batch norm over the rows of all processes, on CPUs or GPUs.
+
+    It is called as `BatchNorm` is, on input of any rank from 2 up. In eval mode, or with no process
+    group, it is the plain layer.
+
+    On a GPU it is an instance of `nn.SyncBatchNorm`. DistributedDataParallel refuses that class on
+    a CPU, so there it is an instance of `nn.BatchNorm1d`, `nn.BatchNorm2d` and `nn.BatchNorm3d`.
+
+    Parameters
+    ----------
+    num_features, eps, momentum, affine, track_running_stats
+        As for `BatchNorm`.
+    process_group : ProcessGroup, optional
+        The processes that share their statistics. By default, all of them.
+    device, dtype : optional
+        Those of the parameters.
+    **options
+        Any further keywords of PyTorch's layers, such as `bias`.
+
+    Examples
+    --------
+    >>> SyncBatchNorm(16)(torch.randn(100, 16), activation="relu").shape
+    torch.Size([100, 16])
+    """
+
+    stock = nn.SyncBatchNorm
 
     def __init__(
         self,
@@ -97,25 +140,33 @@ class SyncBatchNorm(Layer):
         affine: bool = True,
         track_running_stats: bool = True,
         process_group: Any = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
         super().__init__(
             num_features, eps, momentum, affine, track_running_stats, device, dtype, **options
         )
         self.process_group = process_group
+        expect_sequences()
 
-    def _peers(self) -> Peers | None:
-        return peers_in(self.process_group) if self.training else None
-
-
-def keep_synchronized(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
-    """See to it that `parent` calls any synchronized layer in `child`, rows or no rows."""
-    if child is not None and spconv.skips_empty_tensors(parent):
-        modules = child.modules()
-        if any(isinstance(module, SyncBatchNorm) for module in modules):
-            spconv.stop_skipping(parent)
+    @classmethod
+    def __subclasshook__(cls, other: type) -> Any:
+        """Every synchronized layer counts as one, whichever class it was converted from."""
+        return (cls is SyncBatchNorm and issubclass(other, Synchronized)) or NotImplemented
 
 
-nn.modules.module.register_module_module_registration_hook(keep_synchronized)
+class DeviceSyncBatchNorm(Synchronized, nn.SyncBatchNorm):
+    stock = nn.SyncBatchNorm
+
+
+class SyncBatchNorm1d(Synchronized, nn.BatchNorm1d):
+    stock = nn.BatchNorm1d
+
+
+class SyncBatchNorm2d(Synchronized, nn.BatchNorm2d):
+    stock = nn.BatchNorm2d
+
+
+class SyncBatchNorm3d(Synchronized, nn.BatchNorm3d):
+    stock = nn.BatchNorm3d

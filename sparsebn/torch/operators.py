@@ -6,23 +6,27 @@ import torch
 from torch import Tensor
 
 from sparsebn import core
-from sparsebn.backends.interface import Activation, Reserve, Signature, layout_of
+from sparsebn.backends.interface import Activation, Parameters, Reserve, Signature, layout_of
 from sparsebn.backends.tables import TABLE_ROWS
 from sparsebn.core import autograd
 from sparsebn.dtypes import dtype_name, precision_of
 from sparsebn.torch import eager
-from sparsebn.torch.eager import Call, is_channels_last
+from sparsebn.torch.eager import Settings, is_channels_last
 from sparsebn.torch_internals import outside_the_graph
 
 
-def batch_norm(x: Tensor, weight: Any, bias: Any, residual: Any, call: Call) -> Any:
-    if call.peers is not None:  # Collectives stay out of the graph.
-        return _outside_the_graph(x, weight, bias, residual, call)
-    name, slope = call.activation or (None, 0.0)
-    y, _, mean, variance = forward(x, weight, bias, residual, *call[:5], name, slope, call.steps)
-    if call.training and call.running_mean is not None and call.running_var is not None:
-        call.running_mean.copy_(mean)
-        call.running_var.copy_(variance)
+def batch_norm(x: Tensor, parameters: Parameters, residual: Any, settings: Settings) -> Any:
+    training, momentum, eps, activation, peers = settings
+    if peers is not None:  # Collectives stay out of the graph.
+        return _outside_the_graph(x, parameters, residual, settings)
+    mean, variance, weight, bias = parameters
+    name, slope = activation or (None, 0.0)
+    y, _, new_mean, new_variance = forward(
+        x, weight, bias, residual, mean, variance, training, momentum, eps, name, slope
+    )
+    if training and mean is not None and variance is not None:
+        mean.copy_(new_mean)
+        variance.copy_(new_variance)
     return y
 
 
@@ -44,12 +48,11 @@ def forward(
     eps: float,
     activation: str | None,
     slope: float,
-    steps: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """(y, the backward's table, the new running mean and variance)."""
     mean, variance = (None if old is None else old.clone() for old in (running_mean, running_var))
-    call = Call(mean, variance, training, momentum, eps, _activation(activation, slope), steps)
-    y, _, reserve = eager.forward(x, weight, bias, residual, call)
+    settings = training, momentum, eps, _activation(activation, slope), None
+    y, _, reserve = eager.forward(x, (mean, variance, weight, bias), residual, settings)
     table = torch.as_tensor(reserve.table[:TABLE_ROWS])
     return y, table, _or_nothing(mean, x), _or_nothing(variance, x)
 
@@ -94,7 +97,7 @@ def _backward_shapes(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight, bias, residual, _, _, training, _, _, activation, slope, _ = inputs
+    x, weight, bias, residual, _, _, training, _, _, activation, slope = inputs
     y, table, *running = output
     addend = None if residual is None else dtype_name(residual.dtype)
     reserve = _reserve(x, table.detach(), training, _activation(activation, slope), addend)

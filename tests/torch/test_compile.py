@@ -9,7 +9,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from sparsebn.torch import BatchNorm
+from sparsebn.torch import BatchNorm, convert
 
 
 class Block(nn.Module):
@@ -50,7 +50,7 @@ def test_opcheck(device, training, bare):
     weight, bias = (torch.randn(3, device=device, requires_grad=True) for _ in range(2))
     running = torch.zeros(3, device=device), torch.ones(3, device=device)
     optional = (None, None, None) if bare else (weight, bias, residual)
-    arguments = x, *optional, *running, training, 0.1, 1e-5, not bare, None
+    arguments = x, *optional, *running, training, 0.1, 1e-5, None if bare else "relu", 0.0
     outcomes = torch.library.opcheck(torch.ops.sparsebn.batch_norm, arguments)
     assert set(outcomes.values()) == {"SUCCESS"}
 
@@ -74,6 +74,27 @@ def test_onnx_export_uses_standard_operators(tmp_path, dynamo):
     assert [node.op_type for node in nodes].count("BatchNormalization") == 2
     x = torch.randn(33, 4)
     assert_close(onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})[0], block(x), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_onnx_runtime_takes_a_half_model(tmp_path, dynamo):
+    onnxruntime, _ = pytest.importorskip("onnxruntime"), pytest.importorskip("onnxscript")
+    model = convert(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU())).eval().half()
+    model[1].running_var.fill_(90_000)  # More than float16 holds.
+    x, path = 300 * torch.randn(9, 4).half(), tmp_path / "half.onnx"
+    torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=dynamo)
+    assert_close(onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})[0], model(x), 3e-3)
+
+
+def test_a_converted_sequence_compiles_to_one_fused_operator():
+    torch.compiler.reset()
+    model = convert(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.SiLU()))
+    counter, x = CompileCounterWithBackend("aot_eager"), torch.randn(2, 3, 5, 5)
+    assert_close(torch.compile(model, fullgraph=True, backend=counter)(x), model(x))
+    code = counter.graphs[-1].code
+    assert "'silu'" in code
+    assert "functional.silu" not in code
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -9,18 +9,17 @@ from tests.support import assert_close, assert_same
 
 torch = pytest.importorskip("torch")
 from torch import nn
+from torch.nn.utils import parametrize
 
-from sparsebn.torch import BatchNorm, SyncBatchNorm, convert
+from sparsebn.torch import BatchNorm, BatchNorm2d, BatchNorm3d, SyncBatchNorm, convert, revert
+from tests.torch.modules import AlwaysFrozen
+
+PUBLIC = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 class OwnForward(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x).relu()
-
-
-class AlwaysFrozen(nn.BatchNorm1d):
-    def train(self, mode=True):
-        return super().train(False)
 
 
 def test_everything_but_the_arithmetic_is_kept():
@@ -68,12 +67,107 @@ def test_which_layers_become_synchronized():
         return nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm2d(2), nn.BatchNorm3d(2), stock)
 
     plain = convert(model())
-    assert list(map(type, plain)) == [BatchNorm, nn.BatchNorm2d, nn.BatchNorm3d, SyncBatchNorm]
+    assert list(map(type, plain)) == [BatchNorm, BatchNorm2d, BatchNorm3d, SyncBatchNorm]
     synchronized = convert(plain, sync=True, process_group="ours")
     assert [layer.process_group for layer in synchronized] == ["ours"] * 3 + ["theirs"]
     for start in (model(), convert(model()), synchronized):
         converted = convert(nn.SyncBatchNorm.convert_sync_batchnorm(start))
         assert set(map(type, converted)) == {SyncBatchNorm}
+
+
+@pytest.mark.parametrize("stock", PUBLIC[:3])
+def test_a_synchronized_layer_is_still_of_its_own_class_and_no_other(stock):
+    layer = convert(stock(2), sync=True)
+    assert isinstance(layer, SyncBatchNorm)
+    assert [cls for cls in PUBLIC if isinstance(layer, cls)] == [stock]
+
+
+def test_code_that_looks_for_pytorchs_classes_finds_a_synchronized_layer():
+    for layer in (convert(nn.SyncBatchNorm(2)), SyncBatchNorm(2)):
+        assert [isinstance(layer, cls) for cls in PUBLIC] == [True, True, True, False]
+        layer.to("meta")
+        assert [isinstance(layer, cls) for cls in PUBLIC] == [False, False, False, True]
+        assert isinstance(layer, SyncBatchNorm)
+        assert type(layer.to_empty(device="cpu")) is SyncBatchNorm
+    assert isinstance(SyncBatchNorm(2, device="meta"), nn.SyncBatchNorm)
+    assert not isinstance(BatchNorm(2), SyncBatchNorm)
+
+
+@pytest.mark.parametrize("sync", [False, True])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_a_lazy_layer_is_ours_from_its_first_call(rank, sync):
+    model = nn.Sequential(getattr(nn, f"LazyBatchNorm{rank}d")(), nn.ReLU())
+    model = convert(model, sync).half()
+    one_row = torch.ones(1, 3, *[1] * rank, dtype=torch.float16)  # PyTorch's would refuse it.
+    assert_same(model(one_row), 0)
+    assert type(model[0]) is type(convert(PUBLIC[rank - 1](3), sync))
+    assert (model[0].num_features, model[0].running_var.dtype) == (3, torch.float32)
+
+
+def test_a_lazy_layer_takes_a_container_and_a_checkpoint():
+    x, trained = sb.SparseCOO([[0, 1]], np.float32([[1, 2], [3, 6]])), nn.BatchNorm1d(2, momentum=1)
+    assert_close(convert(nn.LazyBatchNorm1d())(x, activation="relu").values, [[0, 0], [1, 1]], 1e-4)
+    trained(torch.tensor(x.values))
+    layer = convert(nn.LazyBatchNorm1d())
+    layer.load_state_dict(trained.state_dict())
+    assert_close(layer.eval()(x).values, trained.eval()(torch.tensor(x.values)))
+    assert type(revert(convert(nn.LazyBatchNorm1d()))) is nn.LazyBatchNorm1d
+
+
+@pytest.mark.parametrize("sync", [False, True])
+def test_revert_gives_back_the_model_that_was_converted(sync):
+    norms = [cls(2) for cls in (*PUBLIC, AlwaysFrozen, OwnForward)]
+    model = nn.Sequential(*norms, nn.Sequential(nn.BatchNorm1d(2).half(), nn.GELU()))
+
+    def facts():
+        dtypes = {key: tensor.dtype for key, tensor in model.state_dict().items()}
+        return [(type(module), vars(module).keys() | ()) for module in model.modules()], dtypes
+
+    before = facts()
+    assert revert(convert(convert(model), sync)) is model
+    assert facts() == before
+    assert b"sparsebn" not in pickle.dumps(model)
+
+
+def test_revert_makes_stock_layers_of_those_built_as_ours():
+    model = nn.Sequential(BatchNorm(2), BatchNorm2d(2), BatchNorm3d(2), SyncBatchNorm(2))
+    assert tuple(map(type, revert(model))) == PUBLIC
+
+
+def test_revert_does_not_round_a_variance_to_infinity():
+    model = convert(nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2))).half()
+    model[1].running_var.fill_(90_000)
+    with pytest.raises(ValueError, match=r"running_var of 1 is too large.*model\.float"):
+        revert(model)
+    assert set(map(type, model)) == {BatchNorm}
+    assert_same(revert(model.float())[1].running_var, 90_000)
+
+
+def test_a_parametrization_outlasts_convert_and_revert():
+    layer, x = nn.BatchNorm1d(2), torch.randn(9, 2)
+    parametrize.register_parametrization(layer, "weight", nn.Softmax(0))
+    expected = layer(x)
+    for change, cls in ((convert, BatchNorm), (revert, nn.BatchNorm1d)):
+        assert_close(change(layer)(x), expected, 1e-5)
+        assert parametrize.type_before_parametrizations(layer) is cls
+    assert type(parametrize.remove_parametrizations(layer, "weight")) is nn.BatchNorm1d
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("tool", [torch.jit.script, torch.fx.symbolic_trace])
+def test_tools_that_need_stock_layers_point_to_revert(tool):
+    model = convert(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.ReLU())).eval()
+    for part in (model, model[1]):
+        with pytest.raises(TypeError, match=r"call sparsebn\.torch\.revert\(model\)"):
+            tool(part)
+    expected = model(x := torch.randn(9, 2))
+    assert_close(tool(revert(model))(x), expected)
+
+
+def test_quantization_fuses_a_reverted_model():
+    model = revert(convert(nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.ReLU())))
+    fused = torch.ao.quantization.fuse_modules(model.eval(), ["0", "1", "2"])
+    assert type(fused[0]) is torch.ao.nn.intrinsic.ConvReLU2d
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

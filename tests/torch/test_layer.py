@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
-from sparsebn.torch import BatchNorm, SyncBatchNorm, batch_norm
+from sparsebn.torch import BatchNorm, BatchNorm2d, BatchNorm3d, SyncBatchNorm, batch_norm
 
 OPTIONS = [{}, {"momentum": None}, {"affine": False}, {"track_running_stats": False}, {"eps": 1e-3}]
 
@@ -32,6 +32,40 @@ def test_it_stands_in_for_batchnorm1d(device, options, shape, cls):
             gradients = torch.autograd.grad(y, [x, *layer.parameters()], y_grad)
             outcomes.append([y, gradients, layer.state_dict()])
         torch.testing.assert_close(*outcomes, rtol=1e-11, atol=1e-12)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("cls", [BatchNorm2d, BatchNorm3d])
+def test_it_stands_in_for_the_image_layers(device, cls, channels_last):
+    ours, theirs = (each(5, device=device, dtype=torch.float64) for each in (cls, cls.stock))
+    x = torch.randn(3, 5, *[4] * (2 + (cls is BatchNorm3d)), dtype=torch.float64, device=device)
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x
+    for training in (True, False):
+        outcomes = []
+        for layer in (ours, theirs):
+            y = layer.train(training)(x.requires_grad_())
+            gradients = torch.autograd.grad(y.exp().sum(), [x, *layer.parameters()])
+            outcomes.append([y, y.stride(), gradients, layer.state_dict()])
+        torch.testing.assert_close(*outcomes, rtol=1e-11, atol=1e-12)
+    with pytest.raises(ValueError, match="got 2D input"):
+        ours(x.flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        (nn.ReLU(inplace=True), "relu"),
+        (nn.LeakyReLU(0.2), ("leaky_relu", 0.2)),
+        (nn.GELU(), "gelu"),
+        (nn.GELU("tanh"), "gelu_tanh"),
+        (nn.SiLU(), "silu"),
+    ],
+    ids=str,
+)
+def test_an_activation_may_be_a_module(device, module, name):
+    layer, x = BatchNorm(3, device=device), torch.randn(40, 3, device=device)
+    assert_same(layer(x, activation=module), layer(x, activation=name))
+    assert_close(batch_norm(x, None, None, training=True, activation=module), module(layer(x)))
 
 
 def test_its_type_and_attributes():
@@ -151,6 +185,56 @@ def test_gradient_checkpointing(device, reentrant):
     assert_same(x.grad, expected)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_checkpoint_counts_the_batches_that_pytorchs_does(device, reentrant, momentum):
+    ours, theirs = (cls(3, momentum=momentum, device=device) for cls in (BatchNorm, nn.BatchNorm1d))
+    for x in torch.randn(2, 9, 3, device=device):
+        for layer in (ours, theirs):
+            checkpoint(layer, x.requires_grad_(), use_reentrant=reentrant).sum().backward()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("rows", [9, 5_000, 300_000])
+def test_outputs_are_ordinary_tensors(device, rows):
+    x = torch.randn(rows, 4, device=device, requires_grad=True)
+    layer = BatchNorm(4, device=device)
+    y = layer(x)
+    for output in (*torch.autograd.grad(y, x, torch.ones_like(y)), y.detach()):
+        before = output.clone()
+        assert_same(output.resize_(2 * rows, 4)[:rows], before)
+        output.untyped_storage().resize_(0)
+        assert output.untyped_storage().nbytes() == 0
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "gelu"])
+def test_a_graph_of_the_gradient_on_no_rows(device, activation):
+    layer, x = BatchNorm(3, device=device), torch.ones(0, 3, device=device, requires_grad=True)
+    loss = layer(x, activation=activation).sum()
+    x_grad, *grads = torch.autograd.grad(loss, [x, *layer.parameters()], create_graph=True)
+    assert x_grad.shape == (0, 3)
+    assert_same(torch.stack(grads), 0)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_no_gradient_passes_a_relu_whose_output_rounded_to_zero(device, create_graph):
+    layer = BatchNorm(3, device=device)
+    nn.init.constant_(layer.weight, 1e-9)
+    y = layer(torch.randn(50, 3, device=device).half(), activation="relu")
+    assert_same(y, 0)
+    assert_same(torch.autograd.grad(y.sum(), layer.bias, create_graph=create_graph)[0], 0)
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+def test_batched_gradients(device, activation):
+    layer, x = BatchNorm(2, device=device), torch.randn(5, 2, device=device)
+    jacobians = (
+        torch.autograd.functional.jacobian(lambda x: layer(x, x, activation), x, vectorize=batched)
+        for batched in (False, True)
+    )
+    assert_close(*jacobians, 1e-5)
+
+
 def test_the_output_has_the_strides_that_pytorchs_would(device):
     transposed = torch.randn(4, 3, 6, device=device).mT
     for x in (transposed, transposed[0].T.contiguous().T):
@@ -202,19 +286,13 @@ def test_a_refused_call_changes_no_state(device):
         "expected 2D or 3D input": lambda: layer(torch.ones(2, 3, 4, 5, device=device)),
         "with 4 channels": lambda: layer(torch.ones(2, 4, device=device)),
         "None, 'relu'": lambda: layer(torch.ones(2, 3, device=device), activation="tanh"),
+        "activation is Tanh": lambda: layer(torch.ones(2, 3, device=device), None, nn.Tanh()),
         "see register_container": lambda: layer(np.ones((2, 3))),
     }
     for message, call in calls.items():
         with pytest.raises((ValueError, TypeError), match=message):
             call()
     assert layer.num_batches_tracked == 0
-
-
-def test_a_device_without_a_backend_runs_pytorchs_op():
-    x = torch.empty(9, 3, device="meta", dtype=torch.float16, requires_grad=True)
-    y = BatchNorm(3, device="meta").half()(x, residual=x, activation="relu")
-    y.sum().backward()
-    assert (y.device.type, y.dtype, x.grad.shape) == ("meta", torch.float16, (9, 3))
 
 
 def test_vmap_and_forward_mode():

@@ -120,6 +120,7 @@ def everything_on_three_ranks(rank):
         scenario(rank)
 
 
+@pytest.mark.slow
 def test_three_ranks(tmp_path):
     launch(everything_on_three_ranks, 3, tmp_path)
 
@@ -132,7 +133,8 @@ def empty_spconv_tensor(rank):
     converted = convert(
         spconv.SparseSequential(nn.BatchNorm1d(4, momentum=1), nn.ReLU()), sync=True
     )
-    for model in (built, converted):
+    wrapped = spconv.SparseSequential(convert(nn.BatchNorm1d(4, momentum=1), sync=True))
+    for model in (built, converted, wrapped):
         model(cloud.to_spconv()).features.sum().backward()
         assert_close(next(model.buffers()), draw_cloud(50).values.mean(axis=0))
 
@@ -157,3 +159,16 @@ def one_rank_dies(rank):
 
 def test_a_dead_rank_is_an_error_that_leaves_the_statistics_whole(tmp_path):
     launch(one_rank_dies, 2, tmp_path)
+
+
+def test_importing_and_converting_add_no_global_hook(spconv):
+    code = """
+        import spconv.pytorch as spconv
+        from torch import nn
+        from sparsebn.torch import BatchNorm, convert
+
+        convert(spconv.SparseSequential(BatchNorm(2), nn.ReLU()), sync=True)
+        hooks = vars(nn.modules.module).items()
+        print([name for name, value in hooks if name.startswith("_global_") and value])
+    """
+    assert run_python(code) == "[]"

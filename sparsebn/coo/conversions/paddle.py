@@ -22,6 +22,11 @@ def pack(indices: Array, values: Array, shape: tuple[int, ...]) -> Any:
 def unpack(tensor: Any) -> tuple[Array, Array, tuple[int, ...]]:
     if not (isinstance(tensor, paddle.Tensor) and tensor.is_sparse_coo()):
         raise TypeError(f"expected Paddle's sparse COO tensor, not {type(tensor).__name__}")
+    if not tensor.stop_gradient and paddle.is_grad_enabled():
+        raise ValueError(
+            "tensor needs a gradient, which a copy would cut off: use sparsebn.paddle.BatchNorm in "
+            "a model, or call this under paddle.no_grad()"
+        )
     values = tensor.values().numpy()
     if tensor.dtype == paddle.bfloat16:  # It arrives as uint16.
         values = values.view(numpy_dtype("bfloat16"))

@@ -8,6 +8,7 @@ from torch import Tensor
 from sparsebn.backends.interface import Array
 from sparsebn.backends.torch_arrays import as_tensor
 from sparsebn.coo.casting import as_numpy
+from sparsebn.torch_internals import assert_on_device, stored_indices, stored_values
 
 
 def pack(indices: Array, values: Array, shape: tuple[int, ...]) -> Tensor:
@@ -21,7 +22,7 @@ def unpack(tensor: Any) -> tuple[Array, Array, tuple[int, ...]]:
         raise TypeError(
             "expected a sparse COO tensor with one dense axis, as from t.to_sparse(t.dim() - 1)"
         )
-    return *lightest(tensor._indices(), values_of(tensor)), tuple(tensor.shape)
+    return *lightest(stored_indices(tensor), values_of(tensor)), tuple(tensor.shape)
 
 
 def lightest(indices: Tensor, values: Tensor) -> tuple[Array, Array]:
@@ -36,15 +37,23 @@ def values_of(tensor: Tensor) -> Tensor:
     if tensor.is_coalesced():
         return tensor.values()
     if not (tensor.requires_grad and torch.is_grad_enabled()):
-        return tensor._values()
-    keys = torch.zeros_like(tensor._indices()[0])
-    for axis, size in zip(tensor._indices(), tensor.shape, strict=False):
+        return stored_values(tensor)
+    keys = torch.zeros_like(stored_indices(tensor)[0])
+    for axis, size in zip(stored_indices(tensor), tensor.shape, strict=False):
         keys = keys * size + axis
-    if keys.sort().values.diff().eq(0).any():
-        raise ValueError(
-            "PyTorch keeps one gradient for a repeated site: coalesce the tensor first"
-        )
+    require_all(
+        keys.sort().values.diff() != 0,
+        "PyTorch keeps one gradient for a repeated site: coalesce the tensor first",
+    )
     return _StoredValues.apply(tensor)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def require_all(conditions: Tensor, message: str) -> None:
+    """Refuse wrong input. A device checks in its own time, so that the host need not wait."""
+    if not conditions.is_cpu or torch.compiler.is_compiling():
+        assert_on_device(conditions.all(), message)
+    elif not conditions.all():
+        raise ValueError(message)
 
 
 class _StoredValues(torch.autograd.Function):
@@ -52,7 +61,7 @@ class _StoredValues(torch.autograd.Function):
 
     @staticmethod
     def forward(tensor: Tensor) -> Tensor:
-        return tensor._values().detach()
+        return stored_values(tensor).detach()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
@@ -65,7 +74,7 @@ class _StoredValues(torch.autograd.Function):
 
 def sparse_like(tensor: Tensor, values: Tensor) -> Tensor:
     return torch.sparse_coo_tensor(
-        tensor._indices(),
+        stored_indices(tensor),
         values,
         tensor.shape,
         is_coalesced=tensor.is_coalesced(),
