@@ -5,11 +5,13 @@ that it loads, and starts the whole compiler first, which doubles the time to th
 """
 
 import copy
+import gc
 import operator
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -75,7 +77,9 @@ def machine_code(variant: Variant) -> MachineCode:
         name = f"{variant.function.__name__.strip('<>')[:20]}_{digest[:32]}"
         if entry := read_entry(name):
             return _linked(*_loaded(entry))
-        compiled = _compiled(name, variant)
+        forget_changed_helpers()
+        with _collector_paused():
+            compiled = _compiled(name, variant)
         if "numba_gil_ensure" in _needed_symbols(compiled):  # It prints, for debugging.
             for environment in compiled._find_referenced_environments():  # Or a helper would hang.
                 compiled.library.codegen.set_env(environment.env_name, environment)
@@ -99,13 +103,24 @@ def _implied() -> tuple[Any, ...]:
     operators = [DEFINITIONS.get(getattr(operator, name)) for name in operator.__all__]
     members = *vars(operands).values(), *vars(outlines).values()
     unboxing = [member for member in members if isinstance(member, FunctionType)]
-    return operators, unboxing, define, _OPTIONS, _saved, _loaded
+    return operators, unboxing, define, _compiled, _saved, _loaded
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Or a tenth of the time would go to searching the compiler's objects for cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _compiled(name: str, variant: Variant) -> Any:
     if numba.config.DISABLE_JIT:
         raise RuntimeError("sparsebn's kernels cannot run uncompiled: unset NUMBA_DISABLE_JIT")
-    forget_changed_helpers()
     function, constants, arguments, result = variant
     # All machine code shares one table of symbols, where only the digest keeps names apart.
     twin = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)

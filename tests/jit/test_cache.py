@@ -1,5 +1,6 @@
 """The compiled code's cache, in folders that each test may spoil."""
 
+import gc
 import os
 import shutil
 import sys
@@ -251,3 +252,9 @@ def test_a_helper_may_print_and_have_its_bounds_checked(job, tmp_path):
     (tmp_path / "kernels.py").write_text(KERNELS.replace("[0]", "[1]"))
     with pytest.raises(AssertionError, match="IndexError"):
         job(NUMBA_BOUNDSCHECK="1")
+
+
+def test_the_garbage_collector_runs_again_even_if_compiling_fails(folder):
+    with pytest.raises(numba.TypingError):
+        run_anew(adding("text"), (), 5.0)
+    assert gc.isenabled()
