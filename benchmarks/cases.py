@@ -9,12 +9,13 @@ import numpy as np
 from sparsebn.dtypes import numpy_dtype
 from sparsebn.testing import reference_batch_norm
 
-POINT_SHAPES = [
-    *[(35_000, 5), (120_000, 4), (250_000, 6), (1_000_000, 3)],  # Raw point features
+RAW_SHAPES = [(35_000, 5), (120_000, 4), (250_000, 6), (1_000_000, 3)]
+LAYER_SHAPES = [
     *[(126_000, 16), (136_000, 32), (62_929, 64), (143_042, 64), (215_857, 64)],  # CenterPoint
     *[(100_000, 96), (25_000, 96), (6000, 128), (1500, 256), (400, 256)],  # MinkUNet
     (1_000_000, 64),
 ]
+SMALL_SHAPES = [(100, 16), (100, 256), (700, 32), (3000, 64)]
 
 _CHECKED_CHANNELS = 2
 
@@ -24,7 +25,7 @@ class Case(NamedTuple):
     """Channels are axis 1."""
     dtype: str
     training: bool = True
-    relu: bool = False
+    activation: str | None = None
     backward: bool = False
     channels_last: bool = False
     """For rank 3 and up: how the array lies in memory."""
@@ -56,6 +57,13 @@ def random_shapes(seed: int, count: int) -> list[tuple[int, int]]:
     return [(int(size // width), int(width)) for size, width in drawn]
 
 
+def group_of(shape: tuple[int, ...]) -> str:
+    """Cells are summarized by group, since a large ratio on three channels would hide the rest."""
+    return (
+        "small" if shape in SMALL_SHAPES else "raw features" if shape[1] < 16 else "network layers"
+    )
+
+
 def data_for(case: Case) -> Data:
     """Fresh copies of the vectors, which contenders update, and shared x and y_grad."""
     x, y_grad, *vectors = _draw(case.shape, case.dtype, case.channels_last)
@@ -73,13 +81,13 @@ def checker(case: Case, unwrap: Callable[[Any], tuple[Any, Any]]) -> Callable[[A
             *(vector[few] for vector in vectors),
             is_test=not case.training,
             data_layout="NCHW",
-            activation="relu" if case.relu else None,
+            activation=case.activation,
         )
         y, x_grad = unwrap(result)
         y = _float64(y[:, few])
         if not case.backward:
             return float(abs(y - exact.y).max())
-        gated = _float64(y_grad[:, few]) * (y > 0 if case.relu else 1)
+        gated = _float64(y_grad[:, few]) * (y > 0 if case.activation == "relu" else 1)
         return float(abs(_float64(x_grad[:, few]) - exact.gradients(gated)[0]).max())
 
     return error

@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 ROUNDS = 5
 ROUND_SECONDS = 0.02
 LONG_SECONDS = 0.1
@@ -115,6 +117,9 @@ class _Worker:
 
 def _serve(contender: Contender, pipe: Connection) -> None:
     """A case is answered with the contender's error on it, and None with one round's time."""
+    # glibc hands freed blocks back to the system until it has seen a larger one freed, as it has
+    # in any real network. Without this, page faults would outweigh every contender's work.
+    np.empty(31 << 20, np.uint8)
     trial = None
     while True:
         try:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from benchmarks.cases import Case, checker, data_for
-from benchmarks.harness import Contender, Race, Trial, summarize
+from benchmarks.harness import Contender, Race, Trial, summarize, wanted
 from benchmarks.report import print_row
 from sparsebn.dense import native_batch_norm, native_batch_norm_backward
 
@@ -41,6 +41,8 @@ def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
     with Race({"sparsebn": ours, **peers}) as race:
         for cell in cells[:1] if quick else cells:
             for mode, flags in MODES.items():
+                if not wanted(f"{cell.cell} {mode}"):
+                    continue
                 scores = race.run(cell._replace(**flags))
                 ratios[mode][cell.cell] = print_row(cell.cell, mode, scores, peers)
     print()

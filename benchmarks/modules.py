@@ -1,13 +1,23 @@
-"""The PyTorch layer, forward and backward, between real PyTorch ops, beside `nn.BatchNorm1d`."""
+"""The PyTorch layer between real PyTorch operators, beside `nn.BatchNorm1d`."""
 
 import time
 from collections import defaultdict
 from functools import partial
+from typing import Any
 
-from benchmarks.cases import POINT_SHAPES, Case, as_tensor, checker, data_for, random_shapes
-from benchmarks.harness import Contender, Race, Timed, Trial, summarize
-from benchmarks.peers import threads
+from benchmarks.cases import Case, as_tensor, checker, data_for
+from benchmarks.harness import Contender, Race, Timed, Trial, summarize, wanted
+from benchmarks.peers import activation_function, threads
 from benchmarks.report import print_row
+
+SHAPES = [(100, 16), (100, 256), (400, 256), (1500, 64), (1500, 256), (6000, 128)]
+SHAPES += [(25_000, 96), (60_000, 32)]
+MODES: dict[str, dict[str, Any]] = {
+    "training": {"backward": True},
+    "inference": {"training": False},
+    "training+relu": {"backward": True, "activation": "relu"},
+    "inference+relu": {"training": False, "activation": "relu"},
+}
 
 
 def layer_trial(case: Case, ours: bool) -> Trial:
@@ -16,22 +26,26 @@ def layer_trial(case: Case, ours: bool) -> Trial:
     import sparsebn.torch
 
     torch.set_num_threads(threads())
-    x, y_grad, _, _, scale, bias = map(as_tensor, data_for(case))
+    x, y_grad, mean, variance, scale, bias = map(as_tensor, data_for(case))
     layer = (sparsebn.torch.BatchNorm if ours else torch.nn.BatchNorm1d)(case.shape[1])
-    layer.load_state_dict({"weight": scale, "bias": bias}, strict=False)
-    relu = torch.nn.ReLU(inplace=True)
+    state = {"weight": scale, "bias": bias, "running_mean": mean, "running_var": variance}
+    layer.train(case.training).load_state_dict(state, strict=False)
+    torch.set_grad_enabled(case.backward)
+    activate = activation_function(case.activation)
 
     def forward(x: torch.Tensor) -> torch.Tensor:
-        if not case.relu:
-            return layer(x)
-        return layer(x, activation="relu") if ours else relu(layer(x))
+        return (
+            layer(x, activation=case.activation) if ours and case.activation else activate(layer(x))
+        )
 
     def run() -> Timed:
         # The untimed products leave the caches and PyTorch's threads as a real network would.
-        hidden = (x * 1).requires_grad_()
+        hidden = (x * 1).requires_grad_(case.backward)
         start = time.perf_counter()
         y = forward(hidden)
         seconds = time.perf_counter() - start
+        if not case.backward:
+            return Timed(seconds, (y, y))
         incoming = y_grad * 1
         start = time.perf_counter()
         x_grad, *_ = torch.autograd.grad(y, (hidden, layer.weight, layer.bias), incoming)
@@ -41,10 +55,8 @@ def layer_trial(case: Case, ours: bool) -> Trial:
 
 
 def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
-    shapes = [*POINT_SHAPES, *random_shapes(seed, 3)]
-    cells = [
-        Case(shape, dtype, backward=True) for dtype in ("float32", "float16") for shape in shapes
-    ]
+    shapes = [*SHAPES, (100 + seed * 7 % 9000, 16 + seed % 200)]
+    cells = [Case(shape, dtype) for dtype in ("float32", "float16") for shape in shapes]
     contenders = {
         "sparsebn": partial(layer_trial, ours=True),
         "eager": partial(layer_trial, ours=False),
@@ -52,9 +64,12 @@ def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
     ratios: dict[str, dict[str, float]] = defaultdict(dict)
     with Race(contenders) as race:
         for cell in cells[:1] if quick else cells:
-            for mode in ("fused", "unfused"):
-                scores = race.run(cell._replace(relu=mode == "fused"))
-                ratios[mode][cell.cell] = print_row(cell.cell, mode, scores, ["eager"])
+            for mode, flags in MODES.items():
+                if wanted(label := f"{cell.cell} {mode}"):
+                    ratio = print_row(cell.cell, mode, race.run(cell._replace(**flags)), ["eager"])
+                    ratios[f"{cell.dtype}, {mode}"][label] = ratio
+                    if "activation" not in flags:
+                        ratios[f"{cell.dtype}, no activation, both"][label] = ratio
     print()
-    summarize("fused, against BatchNorm1d and ReLU", ratios["fused"], 2.5)
-    summarize("unfused, against BatchNorm1d", ratios["unfused"], 2)
+    for title, found in sorted(ratios.items()):
+        summarize(title, found, 1.7 if "both" in title else 1)

@@ -16,6 +16,14 @@ def threads() -> int:
     return int(os.environ.get("OMP_NUM_THREADS", numba.config.NUMBA_NUM_THREADS))
 
 
+def activation_function(name: str | None) -> Callable[[Any], Any]:
+    import torch
+
+    if name == "relu":
+        return torch.relu_
+    return (lambda y: y) if name is None else getattr(torch.nn.functional, name)
+
+
 def eager(case: Case) -> Trial:
     return _torch_trial(case)
 
@@ -35,7 +43,7 @@ def onednn(case: Case) -> Trial | None:
         "float16": torch.ops.mkldnn._is_mkldnn_fp16_supported(),
         "bfloat16": torch.ops.mkldnn._is_mkldnn_bf16_supported(),
     }
-    if not supported.get(case.dtype):
+    if not supported.get(case.dtype) or case.activation not in (None, "relu"):
         return None
     as_image = (*case.shape, 1, 1)[: max(4, len(case.shape))]
     return _torch_trial(
@@ -57,12 +65,12 @@ def _torch_trial(
     x, y_grad, mean, variance, scale, bias = map(as_tensor, data_for(case))
     x, y_grad = enter(x), enter(y_grad)
     leaves = [leaf.requires_grad_(case.backward) for leaf in (x, scale, bias)]
-    training, relu = case.training, case.relu
+    training, activate = case.training, activation_function(case.activation)
 
     @wrap
     def forward(x: Any, mean: Any, variance: Any, scale: Any, bias: Any) -> Any:
         y = torch.batch_norm(x, scale, bias, mean, variance, training, 0.1, 1e-5, False)
-        return y.relu_() if relu else y
+        return activate(y)
 
     def run() -> tuple[Any, Any]:
         y = forward(x, mean, variance, scale, bias)
@@ -73,6 +81,8 @@ def _torch_trial(
 
 def paddle_sparse(case: Case) -> Trial | None:
     if case.dtype not in ("float32", "float64") or len(case.shape) > 2:
+        return None
+    if case.activation not in (None, "relu"):
         return None
     import paddle
 
@@ -86,7 +96,7 @@ def paddle_sparse(case: Case) -> Trial | None:
 
     def run() -> tuple[Any, Any]:
         y = paddle._C_ops.sparse_batch_norm_(x, mean, variance, scale, bias, *settings)[0]
-        if case.relu:
+        if case.activation:
             y = paddle._C_ops.sparse_relu(y)
         return y, paddle.grad([y], [x, scale, bias], [y_grad])[0] if case.backward else y
 
@@ -101,8 +111,10 @@ def onnx_runtime(case: Case) -> Trial | None:
 
     x, _, mean, variance, scale, bias = data_for(case)
     vectors = {"scale": scale, "bias": bias, "mean": mean, "variance": variance}
-    nodes = [helper.make_node("BatchNormalization", ["x", *vectors], ["n" if case.relu else "y"])]
-    if case.relu:
+    nodes = [
+        helper.make_node("BatchNormalization", ["x", *vectors], ["n" if case.activation else "y"])
+    ]
+    if case.activation:
         nodes.append(helper.make_node("Relu", ["n"], ["y"]))
     element = helper.np_dtype_to_tensor_dtype(x.dtype)
     ends = ([helper.make_tensor_value_info(name, element, case.shape)] for name in "xy")

@@ -1,11 +1,12 @@
 """Every example in the docstrings and the manual runs."""
 
 import doctest
-import importlib
 import os
 import re
 import subprocess
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -25,12 +26,28 @@ MODULES = sorted(
 )
 
 
+def lacks(code):
+    """The optional packages that the code uses, and that are not installed."""
+    optional = "torch", "paddle", "spconv", "dask", "matplotlib", "pandas", "sklearn"
+    used = (
+        name for name in optional if re.search(rf"(import |from |to_|sparsebn\.){name}\b", code)
+    )
+    missing = {name for name in used if not find_spec(name)}
+    return missing | ({"torch"} if "spconv" in code and not find_spec("torch") else set())
+
+
 @pytest.mark.parametrize("name", MODULES)
-def test_docstrings(name):
-    if ".torch" in name:
-        pytest.importorskip("torch")
-    outcome = doctest.testmod(importlib.import_module(name))
-    assert outcome.attempted > outcome.failed == 0
+def test_docstrings(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = [test for test in doctest.DocTestFinder().find(import_module(name)) if test.examples]
+    runner, missing = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS), set()
+    for test in examples:
+        lacking = lacks("".join(example.source for example in test.examples))
+        missing |= lacking
+        assert lacking or runner.run(test).failed == 0
+    assert examples
+    if missing:
+        pytest.skip(f"some examples need {', '.join(missing)}")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -39,9 +56,8 @@ def test_manual(page, tmp_path, monkeypatch):
         r"^```(python|pycon)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL
     )
     code = "".join(block for _, block in blocks)
-    for package in ("torch", "paddle", "spconv", "dask", "matplotlib", "pandas"):
-        if re.search(rf"(import|from) (sparsebn\.)?{package}\b", code):
-            pytest.importorskip(package)
+    if missing := lacks(code):
+        pytest.skip(f"the page needs {', '.join(missing)}")
 
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "manual"}
@@ -66,6 +82,7 @@ def test_the_manuals_commands(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("*/tile.npz"))) == len(commands) > 0
 
 
+@pytest.mark.slow
 def test_the_manuals_torchrun_example(tmp_path):
     pytest.importorskip("torch")
     page = (ROOT / "docs" / "scaling.md").read_text()
@@ -77,6 +94,7 @@ def test_the_manuals_torchrun_example(tmp_path):
     assert job.returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks(path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")

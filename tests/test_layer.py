@@ -169,3 +169,43 @@ def test_a_momentum_set_later_is_checked_in_either_mode(training):
     layer.momentum = 2
     with pytest.raises(ValueError, match="momentum is 2"):
         layer(np.ones((3, 1)))
+
+
+def named(*names):
+    return draw_cloud(channels=len(names), channel_names=names)
+
+
+@pytest.mark.parametrize("learn", [sb.BatchNorm.fit, sb.BatchNorm.__call__])
+def test_a_layer_refuses_other_channels_than_it_learnt(learn):
+    layer = sb.BatchNorm(2)
+    learn(layer, named("z", "intensity"))
+    before = layer.state_dict()
+    with pytest.raises(
+        ValueError, match=r"for the channels \['z', 'intensity'\], but x has \['int"
+    ):
+        layer(named("intensity", "z"))
+    assert_same(layer.running_mean, before["_mean"])
+    assert layer(named("z", "intensity")).channel_names == layer.channel_names
+    assert layer(named("a", "b").values).shape == (50, 2)
+
+
+def test_unlike_channels_are_not_added_up():
+    clouds = named("a", "b"), draw_cloud(channels=2), named("b", "a")
+    for add in (sb.BatchNorm(2).fit, sb.Moments.over, lambda xs: sum(map(sb.Moments.of, xs))):
+        assert add(clouds[:2]).channel_names == ("a", "b")
+        with pytest.raises(ValueError, match="select the same features in the same order"):
+            add(clouds)
+
+
+def test_a_dataframe_works_and_a_point_cloud_says_what_to_call():
+    frame = pytest.importorskip("pandas").DataFrame({"a": [1.0, 3.0], "b": [10, 50]})
+    layer = sb.BatchNorm(2, epsilon=0).fit(frame)
+    assert layer.channel_names == ("a", "b")
+    assert_same(layer(frame), [[-1, -1], [1, 1]])
+    assert_same(sb.batch_norm(frame, epsilon=0).y, [[-1, -1], [1, 1]])
+    with pytest.raises(ValueError, match="for the channels"):
+        layer(frame[["b", "a"]])
+    for call in (layer.fit, sb.batch_norm):
+        for given in (sb.PointCloud({"x": [0], "y": [0], "z": [0]}), frame.assign(b=["p", "q"])):
+            with pytest.raises(TypeError, match="use a Scaler"):
+                call(given)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from sparsebn.backends import backend_for, is_tensor
+from sparsebn.backends import NUMPY, backend_for, is_tensor
 from sparsebn.backends.interface import Array
 from sparsebn.dtypes import dtype_name, is_numeric
+from sparsebn.extras import require
 from sparsebn.grid import VoxelGrid
 
 
@@ -28,7 +29,8 @@ def checked_values(values: Any) -> Array:
 def checked_indices(indices: Any, rows: int) -> Array:
     if not is_tensor(indices):
         from_lists = isinstance(indices, list | tuple)
-        indices = np.asarray(indices, np.int64 if from_lists and rows == 0 else None)
+        indices = NUMPY.adopt(indices, "indices")
+        indices = indices.astype(np.int64) if from_lists and indices.size == 0 else indices
     if dtype_name(indices.dtype) not in ("int32", "int64"):
         raise TypeError(
             f"indices must be int32 or int64, not {dtype_name(indices.dtype)}: "
@@ -45,14 +47,18 @@ def checked_indices(indices: Any, rows: int) -> Array:
 def checked_shape(shape: Sequence[int] | None, indices: Array, channels: int) -> tuple[int, ...]:
     needed = [0] * len(indices)
     if indices.shape[1]:
-        if (lowest := int(indices.min())) < 0:
-            axis = int(indices.argmin()) // indices.shape[1]
-            raise ValueError(f"indices reach {lowest} on axis {axis}, but must not be negative")
-        needed = [int(row.max()) + 1 for row in indices]
+        lowest, highest = _extremes(indices)
+        if (least := min(lowest)) < 0:
+            axis = lowest.index(least)
+            raise ValueError(f"indices reach {least} on axis {axis}, but must not be negative")
+        needed = [most + 1 for most in highest]
     if shape is None:
         return (*needed, channels)
 
-    shape = tuple(map(index, shape))
+    try:
+        shape = tuple(map(index, shape))
+    except TypeError:
+        raise TypeError(f"shape is {shape!r}, but must be a sequence of whole numbers") from None
     if len(shape) != len(needed) + 1 or shape[-1] != channels or min(shape) < 0:
         raise ValueError(
             f"shape is {shape}, but must be {len(needed)} grid sizes and then {channels} channels"
@@ -61,6 +67,15 @@ def checked_shape(shape: Sequence[int] | None, indices: Array, channels: int) ->
         if size > shape[axis]:
             raise ValueError(f"indices reach {size - 1} on axis {axis}, outside the shape {shape}")
     return shape
+
+
+def _extremes(indices: Array) -> Any:
+    """Each axis's lowest index, and each one's highest. A GPU is waited for once."""
+    if is_tensor(indices):
+        return require("torch", "torch").stack(indices.aminmax(dim=1)).tolist()
+    if indices.flags.c_contiguous:
+        return indices.min(axis=1).tolist(), indices.max(axis=1).tolist()
+    return [int(row.min()) for row in indices], [int(row.max()) for row in indices]
 
 
 def checked_dict(mapping: Any, role: str) -> dict[Any, Any]:
@@ -82,7 +97,9 @@ def checked_grid(grid: Any, sparse_dim: int) -> VoxelGrid | None:
 def checked_names(names: Iterable[str] | None, channels: int) -> tuple[str, ...] | None:
     if names is None:
         return None
-    listed = (names,) if isinstance(names, str) else tuple(names)
+    listed = (
+        tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    )
     if len(listed) != channels or not all(isinstance(name, str) for name in listed):
         raise ValueError(f"the channel names are {listed}, but must be {channels} strings")
     return tuple(map(str, listed))

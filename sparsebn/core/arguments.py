@@ -36,10 +36,10 @@ def checked_count(count: Any, role: str) -> int:
     return int(number)
 
 
-def checked_epsilon(epsilon: Any) -> float:
-    number = epsilon if type(epsilon) is float else _number(epsilon, "epsilon")
+def checked_epsilon(epsilon: Any, role: str = "epsilon") -> float:
+    number = epsilon if type(epsilon) is float else _number(epsilon, role)
     if not 0 <= number < inf:
-        raise ValueError(f"epsilon is {epsilon}, but must be finite and at least 0")
+        raise ValueError(f"{role} is {epsilon}, but must be finite and at least 0")
     return number
 
 

@@ -40,7 +40,8 @@ def per_cloud(x: Tensor, clouds: Clouds) -> Tensor:
         zeros = grouped.new_zeros(len(counts), clouds.groups, 1)
         return (zeros.index_add(0, cloud, grouped.mean(2, keepdim=True)) / counts)[cloud]
 
-    deviations = x.double().reshape(len(x), clouds.groups, x.shape[1] // clouds.groups)
+    wide = x.float() if x.is_mps else x.double()  # Apple's GPUs have no float64.
+    deviations = wide.reshape(len(x), clouds.groups, x.shape[1] // clouds.groups)
     deviations = deviations - mean(deviations.detach())
     deviations = deviations - mean(deviations)  # What the first mean's rounding left.
     variance = mean(deviations.square()) + clouds.epsilon

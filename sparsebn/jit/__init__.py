@@ -25,7 +25,7 @@ from sparsebn.jit.inlining import inlined
 from sparsebn.jit.launch import SHARES, for_each_chunk, for_each_item, share_of
 from sparsebn.jit.operands import Parameter, Values, views
 from sparsebn.jit.outlines import ABSENT, FOREIGN, Unchecked, outline
-from sparsebn.jit.registers import *  # noqa: F403
+from sparsebn.jit.registers import TILE_ROWS, add_products, row_values, transpose_square
 from sparsebn.jit.scratch import free, zeros
 from sparsebn.jit.searching import count_below, first_at_least
 from sparsebn.jit.threads import SOLO, Crew, crew_for, single_threaded, thread_limit
@@ -59,6 +59,7 @@ __all__ = [
     "SHARES",
     "SOLO",
     "STREAM_ALIGNMENT",
+    "TILE_ROWS",
     "Constant",
     "Crew",
     "Integers",
@@ -70,6 +71,7 @@ __all__ = [
     "Unchecked",
     "Values",
     "Vector",
+    "add_products",
     "address",
     "at_least",
     "at_most",
@@ -100,6 +102,7 @@ __all__ = [
     "prefetch",
     "put",
     "rounded_like",
+    "row_values",
     "share_of",
     "single_threaded",
     "splat",
@@ -107,6 +110,7 @@ __all__ = [
     "store",
     "stream",
     "thread_limit",
+    "transpose_square",
     "views",
     "where",
     "zeros",
