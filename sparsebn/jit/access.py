@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 
 from sparsebn.jit.formats import BYTES, LANES, STORED, has_masks, narrow, widen
 from sparsebn.jit.operands import ValuesType

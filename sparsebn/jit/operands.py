@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, NewType
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import NativeValue, models, register_model, unbox
 
 from sparsebn.jit.primitives import BYTE_POINTER, WORD, Site, call, primitive

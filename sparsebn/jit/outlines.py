@@ -8,7 +8,8 @@ from typing import Any, NewType
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import NativeValue, models, register_model, unbox
 
 from sparsebn.jit.operands import call_method, interned, made_once

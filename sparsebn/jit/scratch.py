@@ -3,8 +3,8 @@
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.np.arrayobj import populate_array
+from numba import types
+from numba.core import cgutils
 
 from sparsebn.jit.access import CACHE_LINE
 from sparsebn.jit.primitives import BYTE_POINTER, WORD, Site, primitive
@@ -30,7 +30,15 @@ def zeros(site: Site, dtype: Any, rows: Any, columns: Any) -> Any:
     matrix = site.context.make_array(site.result)(site.context, builder)
     gap = builder.and_(builder.neg(builder.ptrtoint(block, WORD)), WORD(CACHE_LINE - 1))
     data = builder.bitcast(builder.gep(block, [gap]), matrix.data.type)
-    populate_array(matrix, data, [rows, columns], [pitch, itemsize], itemsize, None, block)
+    site.context.populate_array(
+        matrix,
+        data=data,
+        shape=[rows, columns],
+        strides=[pitch, itemsize],
+        itemsize=itemsize,
+        meminfo=None,
+        parent=block,
+    )
     return matrix._getvalue()
 
 

@@ -63,5 +63,5 @@ def test_tensors_whose_numbers_are_not_at_their_address():
     assert_same(sb.batch_norm(torch._neg_view(x)).y, expected[1])
     assert_same(sb.batch_norm(torch._efficientzerotensor(12, 4)).y, 0)
     for wrong in (x.to_sparse(), x.to_mkldnn(), x.to("meta")):
-        with pytest.raises((TypeError, ValueError), match="^x "):
+        with pytest.raises((TypeError, ValueError), match=r"^x "):
             sb.batch_norm(wrong)
