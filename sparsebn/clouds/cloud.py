@@ -18,7 +18,7 @@ from sparsebn.summaries import card, describe
 if TYPE_CHECKING:
     import pandas
 
-_BLOCK_ROWS = 8192
+_BLOCK_ROWS = 1 << 14
 
 
 class PointCloud:

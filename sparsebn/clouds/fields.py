@@ -86,5 +86,5 @@ def is_whole(column: Column) -> bool:
 @lru_cache(maxsize=1024)
 def _words(name: str) -> str:
     """Such as "tree id" for `scalar_treeID`. Units in brackets are dropped."""
-    bare = re.sub(r"^scalar_|\(.*\)|\[.*\]", "", name)
+    bare = re.sub(r"^scalar_|[(\[][^()\[\]]*[)\]]", "", name)
     return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", bare)).lower()

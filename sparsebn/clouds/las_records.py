@@ -17,6 +17,9 @@ from sparsebn.extras import require
 Records = NDArray[np.uint8]
 """A row of bytes for each point."""
 
+BLOCK_ROWS = 1 << 15
+"""So many records stay in the cache from one field to the next."""
+
 EXTRA_BYTES = ("LASF_Spec", 4)
 PROJECTION, WKT, GEO_KEYS = "LASF_Projection", 2112, 34735
 
@@ -51,8 +54,8 @@ class Slot(NamedTuple):
     def stored(self, records: Records) -> Column:
         return records[:, self.start : self.start + self.dtype.itemsize].view(self.dtype)[:, 0]
 
-    def read(self, records: Records) -> Column:
-        return self._decoded(self.stored(records))
+    def read(self, records: Records, out: Column | None = None) -> Column:
+        return self._decoded(self.stored(records), out)
 
     def write(self, records: Records, rows: Any, values: Column) -> bool:
         """Store `values` in some rows. Says whether they all come back as they were."""
@@ -80,13 +83,14 @@ class Slot(NamedTuple):
     def _is_scaled(self) -> bool:
         return self.name in AXES or (self.scale, self.offset) != (1, 0)
 
-    def _decoded(self, stored: Column) -> Column:
+    def _decoded(self, stored: Column, out: Column | None = None) -> Column:
         if self.bits is not None:
-            return (stored >> self.bits.start) & ((1 << len(self.bits)) - 1)
+            shifted = stored.copy() >> self.bits.start  # Contiguous bytes are much faster.
+            return np.asarray(np.bitwise_and(shifted, (1 << len(self.bits)) - 1, out))
         values = stored
         with np.errstate(all="ignore"):
             if self._is_scaled():
-                values = np.multiply(stored, self.scale, dtype=np.float64)
+                values = np.multiply(stored, self.scale, out, dtype=np.float64)
                 values += self.offset
             if self.no_data is not None and (missing := stored == self.no_data).any():
                 values = np.where(missing, np.float32("nan"), values)
@@ -98,6 +102,21 @@ class LasSource(NamedTuple):
 
     header: Any
     records: Records
+
+    def fields(self) -> dict[str, Column]:
+        """Views of the records, but for the fields that must be unpacked or scaled."""
+        fields, unpacked = {}, []
+        for slot in self.slots():
+            if slot.bits is not None or slot.name in AXES:
+                fields[slot.name] = np.empty(len(self.records), "u1" if slot.bits else "f8")
+                unpacked.append(slot)
+            else:
+                fields[slot.name] = slot.read(self.records)
+        for start in range(0, len(self.records), BLOCK_ROWS):
+            rows = slice(start, start + BLOCK_ROWS)
+            for slot in unpacked:
+                slot.read(self.records[rows], fields[slot.name][rows])
+        return fields
 
     def slots(self) -> list[Slot]:
         """The standard fields, then the extra ones. Undescribed bytes have no slot."""

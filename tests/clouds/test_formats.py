@@ -32,6 +32,8 @@ TEXTS = {
     "reversed": "i,z,y,x\n7,0.125,-2.25,665187.5\n8,6,5.5,4\n",
     "count": "2\n" + ROWS.replace(",", " "),
     "trailing delimiters": ("x,y,z,i\n" + ROWS).replace("\n", ",\n"),
+    "numbers in the title": "Survey of 12 03 2020\nOrigin,10,20,30\nx,y,z,i\n" + ROWS,
+    "matlab": "% x y z i\n" + ROWS.replace(",", " "),
     "remarks": ROWS.replace("\n", " # a remark, with a comma\n"),
     "a quote in a comment": "x,y,z,i\n" + ROWS.replace("\n", '\n# a 5" pipe,"open\n'),
     "a point commented out": "x,y,z,i\n#1,2,3,4\n" + ROWS + "//5,6,7,8\n",
@@ -71,6 +73,10 @@ def test_text_as_people_save_it(tmp_path, style):
         ("", "holds three numbers"),
         ("name,x,y,z\na,1,2,3\nTotal,1,2,3\n", "its last row is a 'Total'"),
         ('x,y,z\n"1,234.5",2,3\n', "without grouping"),
+        ("1001 412000 5300000 101\n1005 412010 5300020 102\n", "a point's number or name"),
+        ("x,y\n1.5,2,3\n", "names 2 columns, but it has 3"),
+        pytest.param("1" * 10**5 + "x 2 3\n", "holds three numbers", id="a long cell"),
+        ('x,y,z\n"1,234.5","2,345.5",3\n4,5,6\n', "point 1, column 1 holds '1,234.5'"),
         ("a,b,c,d\n" + ROWS, "does not say which columns are x, y and z"),
         ("x,y,z\n" + ROWS, "names 3 columns, but it has 4"),
         ("x,y,z,z\n" + ROWS, "more than one field is called 'z'"),
@@ -218,7 +224,7 @@ def test_excels_encodings(tmp_path, encoding):
 
 
 @pytest.mark.parametrize("header", ["x,y,z\n", ""])
-@pytest.mark.parametrize("row", ["1,,3", "NA,NA,NA", "#N/A,2,3"])
+@pytest.mark.parametrize("row", ["1,,3", ",,3", "NA,NA,NA", "#N/A,2,3"])
 def test_a_first_row_without_a_position_is_counted(tmp_path, header, row):
     cloud = read(tmp_path, "points.csv", f"{header}{row}\n4,5,6\n")
     assert (cloud.kept.tolist(), cloud.dropped) == ([False, True], 1)

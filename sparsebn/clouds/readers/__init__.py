@@ -114,8 +114,7 @@ def _from_columns(fields: Columns, crs: str | None = None) -> PointCloud:
 def _from_las(source: LasSource, names: list[str] | None) -> PointCloud:
     if names is not None:
         raise ValueError("columns cannot rename the fields of LAS, which the format fixes")
-    fields = {slot.name: slot.read(source.records) for slot in source.slots()}
-    cloud = PointCloud(fields, crs=source.crs())
+    cloud = PointCloud(source.fields(), crs=source.crs())
     cloud._las = source
     if cloud["withheld"].any():  # The specification treats such points as deleted.
         cloud._drop(cloud["withheld"] != 0)

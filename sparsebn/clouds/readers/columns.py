@@ -25,7 +25,7 @@ _DECORATION = re.compile(
     r"^(points?|pos(ition)?|coord(inate)?s?|location|ortho(metric)?|ellipsoid(al)?)"
     r"|(?<=.)(coord(inate)?|pos(ition)?)$"
 )
-_UNIT = re.compile(r"\(.*\)|\[.*\]|[_ /](m|mm|cm|ft|deg|met(er|re)s|feet)$")
+_UNIT = re.compile(r"[(\[][^()\[\]]*[)\]]|[_ /](m|mm|cm|ft|deg|met(er|re)s|feet)$")
 
 
 def columns_of(table: Any, names: list[str] | None = None) -> Columns:
@@ -141,7 +141,7 @@ def _usual_names(columns: list[Column], suffix: str) -> list[str] | None:
     if suffix == ".pts" and len(columns) == 7 and all(map(_holds_bytes, columns[4:])):
         return [*AXES, "intensity", *COLOURS]
     unplaced = any(axis.dtype.kind not in "iuf" or _is_empty(axis) for axis in columns[:3])
-    if unplaced or (len(columns) > 3 and _starts_with_point_numbers(columns)):
+    if unplaced or (len(columns) > 3 and suffix != ".pts" and _starts_with_point_numbers(columns)):
         raise ValueError(
             "it has no header, and its first columns may be a point's number or name rather than "
             f"x, y and z: {_ASK_FOR_NAMES}"
@@ -161,9 +161,12 @@ def _starts_with_point_numbers(columns: list[Column]) -> bool:
     first, second, _, fourth, *_ = columns
     if fourth.dtype.kind not in "iuf" or not is_whole(first):
         return False
-    steps = np.diff(first)
-    counts = (steps == 1).all() if len(first) < 10 else len(np.unique(first)) == len(first)
-    return bool(counts and len(steps)) or not is_whole(second)
+    if len(first) >= 10:
+        return not is_whole(second) or len(np.unique(first)) > 0.9 * len(first)
+    steps = np.diff(first)  # Of a few rows, any whole numbers are likely to be distinct.
+    is_unlike = not is_whole(fourth) or abs(second).min() > 10 * abs(first).max()
+    counts = len(steps) > 0 and ((steps == 1).all() or (steps.all() and is_unlike))
+    return bool(counts) or not is_whole(second)
 
 
 def _holds_bytes(column: Column) -> bool:

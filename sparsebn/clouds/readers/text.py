@@ -20,10 +20,10 @@ _HEAD_LINES = 500
 _DELIMITERS = ";|,\t "
 _MISSING = ["nan", "NaN", "NAN", "-nan", "NA", "N/A", "n/a", "null", "NULL", "None"]
 _MISSING += ["#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"]
-_NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 _COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|//|[\s,;|]*$)")
 _REMARK = re.compile(r"^([-+.,;|\d\seE]*\d) +(#|//) .*")  # After nothing but numbers.
-_HEADER_MARK = re.compile(r"^\s*(#|//)+ *((?i:columns|fields): *|(?=[^,;|\t]))")
+_HEADER_MARK = re.compile(r"^\s*(#|//|%)+ *((?i:columns|fields): *|(?=[^,;|\t]))")
 _NUMBERED_COLUMNS = re.compile(r",0,1,2[,\d]*\n|0,1,2(,3[,\d]*)?\n.*\.")  # As pandas writes them.
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
 _COUNT = re.compile(rb"\n *(\d+)[ \t,;]*(?=\n|$)")
@@ -75,34 +75,38 @@ def _is_comment(line: str, names: list[str] | None) -> bool:
     return _COMMENT.match(line) is not None
 
 
+def _header_in(line: str) -> list[str] | None:
+    splits = (_split(_HEADER_MARK.sub("", line), mark) for mark in _DELIMITERS)
+    return next((c for c in splits if len(axes_among(c)) == 3 and not _count_numbers(c[:2])), None)
+
+
 def _layout(lines: list[str], names: list[str] | None) -> tuple[int, str, list[str] | None]:
     """The first row's line, its delimiter, and the header."""
     if _NUMBERED_COLUMNS.match("\n".join(lines[:2])):
         return 1, ",", lines[0].split(",")
     header, start = None, 0
     for row, line in enumerate(lines):
-        splits = {mark: _split(_HEADER_MARK.sub("", line), mark) for mark in _DELIMITERS}
-        parting = [mark for mark, cells in splits.items() if _count_numbers(cells) >= 3]
-        naming = [cells for cells in splits.values() if len(axes_among(cells)) == 3]
-        if naming and not (header and (parting or _COMMENT.match(line))):
-            header, start = naming[0], row + 1
+        parting = [mark for mark in _DELIMITERS if _count_numbers(_split(line, mark)) >= 3]
+        if not (header and _COMMENT.match(line)) and (found := _header_in(line)):
+            header, start = found, row + 1
         elif parting and not _is_comment(line, names or header):
-            break
+            is_title = not header and line[0].isalpha() and any(map(_header_in, lines[row:][:20]))
+            if not is_title:
+                break
     else:
-        raise ValueError(
-            f"none of its first {len(lines)} lines holds three numbers without grouping or units"
-        )
-    delimiter, width = parting[0], len(splits[parting[0]])
+        raise ValueError("none of its first lines holds three numbers without grouping or units")
+    delimiter, width = parting[0], len(_split(line, parting[0]))
     for earlier, line in reversed(list(enumerate(lines))[start:row]):
         cells = _split(_HEADER_MARK.sub("", line), delimiter)
-        filled, numbers = sum(map(bool, cells)), _count_numbers(cells)
-        if _COMMENT.match(line) and (numbers or (delimiter == " " and not axes_among(cells))):
+        filled, numbers, axes = sum(map(bool, cells)), _count_numbers(cells), len(axes_among(cells))
+        if _COMMENT.match(line) and (numbers or (delimiter == " " and not axes)):
             continue
-        is_open = header and line.count('"') % 2
-        if is_open or (2 <= filled <= 2 * numbers and len(cells) >= width - 1):
-            row = earlier  # It goes on in the next line, or lacks some of its numbers.
-        elif not header and filled >= max(width - 1, 3) and (not numbers or delimiter != " "):
-            header = cells
+        is_partial = 0 < filled <= 2 * numbers and len(cells) >= width - 1 and any(cells[1:])
+        is_odd = line.count('"') % 2 or (filled > 1 and any(c[:1].isdigit() for c in cells))
+        if is_partial or (header and is_odd):
+            row = earlier  # Its numbers are missing or odd, or it goes on in the next line.
+        elif not header and (axes == 2 or filled >= max(width - 1, 3)):
+            header = cells if delimiter != " " or not numbers else None
     return row, delimiter, header
 
 
@@ -156,7 +160,7 @@ def _numbers_or_words(column: Any, names: list[str]) -> Column:
     if column.dtype.kind in "biuf":
         return np.array(column)
     cells, name = column.dropna().astype(str).str.strip(), names[column.name :][:1]
-    if _TOTAL.fullmatch(str(column.iloc[-1])):
+    if column.name == 0 and _TOTAL.fullmatch(str(column.iloc[-1])):
         raise ValueError(f"its last row is a {column.iloc[-1]!r}, not a point: remove it")
     is_number = cells.str.fullmatch(_NUMBER.pattern, case=False)
     fractions = cells[is_number & cells.str.contains("[.,]")]

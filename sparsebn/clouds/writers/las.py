@@ -9,6 +9,7 @@ from sparsebn.clouds.cloud import PointCloud
 from sparsebn.clouds.crs import as_wkt
 from sparsebn.clouds.fields import AXES, COLOURS, Column
 from sparsebn.clouds.las_records import (
+    BLOCK_ROWS,
     DESCRIPTOR,
     EXTRA_BYTES,
     HAS_LIMITS,
@@ -26,7 +27,6 @@ from sparsebn.clouds.las_records import (
 )
 from sparsebn.extras import require
 
-_BLOCK_ROWS = 1 << 14
 _MOST_DECIMALS, _DECIMALS_OF_ENDLESS = 12, 6
 _ALL = slice(None)
 
@@ -83,10 +83,10 @@ def _store_changes(
         if slot.name in cloud
         and cloud[slot.name].__array_interface__ != slot.stored(kept).__array_interface__
     ]
-    for start in range(0, len(records), _BLOCK_ROWS):
-        block = records[start : start + _BLOCK_ROWS]
+    for start in range(0, len(records), BLOCK_ROWS):
+        block = records[start : start + BLOCK_ROWS]
         for slot in suspects:
-            values = cloud[slot.name][start : start + _BLOCK_ROWS]
+            values = cloud[slot.name][start : start + BLOCK_ROWS]
             rows: Any = _ALL if cloud._las is None else differs(slot.read(block), values)
             if rows is _ALL or rows.any():
                 changed.add(slot.name)
@@ -134,8 +134,8 @@ def _scaling(axis: str, values: Column) -> tuple[float, float]:
     offset = float(np.rint(low / 2 + high / 2))
     reach = max(high - offset, offset - low)
     possible = [n for n in range(_MOST_DECIMALS + 1) if reach * 10**n < 2**31 - 1]
-    scratch = np.empty((_BLOCK_ROWS, 4), np.uint8)
-    blocks = [values[start : start + _BLOCK_ROWS] for start in range(0, len(values), _BLOCK_ROWS)]
+    scratch = np.empty((BLOCK_ROWS, 4), np.uint8)
+    blocks = [values[start : start + BLOCK_ROWS] for start in range(0, len(values), BLOCK_ROWS)]
     for decimals in possible[2:] or possible[-1:]:
         slot = Slot(axis, 0, np.dtype("<i4"), None, float(f"1e-{decimals}"), offset)
         if all(slot.write(scratch[: len(block)], _ALL, block) for block in blocks):
