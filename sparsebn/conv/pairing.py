@@ -196,23 +196,28 @@ def _match_share(
 ) -> None:
     """Merge the keys with themselves at all distances in step, so that the searches overlap.
 
-    To spare a branch, misses and pairs that have no room yet go to the share's own spare entry.
+    To spare a branch, a miss is written too, to a spare entry of the share's own.
     """
     count, room = len(keys) - LANES, places.shape[1] - SHARES * _GAP
     start, stop = share_of(count, share)
+    own_heads, own_cursors = heads[share], cursors[share]
     for tap in range(len(distances) if start < stop else 0):
-        heads[share, tap] = first_at_least(keys, start, count, keys[start] + distances[tap])
+        own_heads[tap] = first_at_least(keys, start, count, keys[start] + distances[tap])
     for place in range(start, stop):
-        key = keys[place]
+        key, head, adjacent = keys[place], place, 0
         for tap in range(len(distances)):
-            wanted, head, passed = key + distances[tap], heads[share, tap], LANES
-            while passed == LANES:
-                passed = count_below(keys, head, wanted)
-                head += passed
-            found, cursor = keys[np.uintp(head)] == wanted, cursors[share, tap]
-            at = np.uintp(cursor if found & (cursor < room) else room + share * _GAP)
-            places[0, at], places[1, at] = place, head
-            heads[share, tap], cursors[share, tap] = head, cursor + found
+            wanted = key + distances[tap]
+            if distances[tap] != adjacent:  # Along the last axis, the previous tap has led here.
+                head, passed = own_heads[tap], LANES
+                while passed == LANES:
+                    passed = count_below(keys, head, wanted)
+                    head += passed
+                own_heads[tap] = head
+            found, cursor = keys[np.uintp(head)] == wanted, own_cursors[tap]
+            if room:
+                at = np.uintp(cursor if found else room + share * _GAP)
+                places[0, at], places[1, at] = place, head
+            own_cursors[tap], head, adjacent = cursor + found, head + found, distances[tap] + 1
 
 
 def _strided_routes(
