@@ -18,7 +18,7 @@ Keys = NDArray[np.int64]
 _FIRST_TABLE_BITS = 17
 _DIGIT_BITS = 11
 _GOLDEN = -0x61C8864680B583EB  # 2**64 over the golden ratio, as an int64.
-_NEAR_PROBES = 4
+_NEAR_PROBES = 16
 _SALT = int.from_bytes(os.urandom(8), signed=True)  # No result depends on it.
 
 
