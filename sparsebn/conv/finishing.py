@@ -32,13 +32,11 @@ class Finish(NamedTuple):
         terms[SLOPE], terms[_BIAS] = 1, 0 if bias is None else bias
         return cls(terms)
 
-    def with_norm(
-        self, parameters: Parameters, epsilon: float, activation: Activation | None
-    ) -> Self | None:
+    def with_norm(self, parameters: Parameters, epsilon: float) -> Self | None:
         """Followed by a norm, or None if its coefficients need a wider dtype than the sums have."""
         terms = self.terms.copy()
         table = core.forward(terms[:0], -1, parameters, epsilon, None)[2].table
-        return type(self)(terms, activation) if _fit[terms.dtype](table, terms) else None
+        return self._replace(terms=terms) if _fit[terms.dtype](table, terms) else None
 
     @property
     def address(self) -> int:

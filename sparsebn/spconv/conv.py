@@ -1,5 +1,6 @@
 """The convolution layers."""
 
+from collections import deque
 from collections.abc import Hashable
 from enum import Enum
 from math import prod, sqrt
@@ -9,14 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparsebn.conv.finishing import Finish
 from sparsebn.conv.geometry import Geometry, PerAxis, per_axis
 from sparsebn.conv.kernel_map import Indices, KernelMap, map_for, routes_of
 from sparsebn.conv.pairing import Routes
 from sparsebn.core.arguments import checked_count
 from sparsebn.dtypes import precision_of
-from sparsebn.spconv.autograd import convolve
+from sparsebn.spconv.autograd import convolve, convolve_untracked, finish_of
 from sparsebn.spconv.modules import SparseModule
 from sparsebn.spconv.tensor import SparseConvTensor, check_on_cpu, features_beside, sites_of
+from sparsebn.torch.fusion import is_plain_norm, plain_activation
+from sparsebn.torch_internals import has_global_hooks, is_called_plainly
 
 _VOXEL_COUNT = "max_num_voxels_during_training"
 
@@ -122,6 +126,7 @@ class SparseConvolution(SparseModule):
 
         if record_voxel_count and not subm and not inverse:
             self.register_buffer(_VOXEL_COUNT, torch.zeros(1, dtype=torch.int32, device=device))
+            self.register_load_state_dict_pre_hook(_count_from_zero)
         self.weight_shape = [self.out_channels, *self.kernel_size, self.in_channels]
         self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
         offset = nn.Parameter(self.weight.new_empty(out_channels)) if bias else None
@@ -174,7 +179,22 @@ class SparseConvolution(SparseModule):
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
         return f"{self.in_channels}, {self.out_channels}, {settings}, bias={self.bias is not None}"
 
-    def _convolve(self, x: SparseConvTensor, addend: SparseConvTensor | None) -> SparseConvTensor:
+    def _run_before(self, x: SparseConvTensor, following: deque[nn.Module]) -> Any:
+        watched = not is_called_plainly(self) or has_global_hooks() or torch.compiler.is_compiling()
+        if (
+            watched
+            or torch.is_grad_enabled()
+            or type(self).forward is not SparseConvolution.forward
+        ):
+            return self(x)
+        return self._convolve(x, None, following)
+
+    def _convolve(
+        self,
+        x: SparseConvTensor,
+        addend: SparseConvTensor | None,
+        following: deque[nn.Module] | None = None,
+    ) -> SparseConvTensor:
         if not isinstance(x, SparseConvTensor):
             kind = f"{type(x).__module__}.{type(x).__name__}"
             raise TypeError(f"input must be a sparsebn.spconv.SparseConvTensor, not {kind}")
@@ -187,7 +207,12 @@ class SparseConvolution(SparseModule):
         dtype = x.features.dtype
         taps, bias = self._operands(getattr(torch, precision_of(dtype, "features").statistics.name))
         y = x.shadow_copy()
-        features = convolve(self._move(y, indices, shape), x.features, taps, bias)
+        routes = self._move(y, indices, shape)
+        if following:
+            finish = _absorb(following, finish_of(taps, bias))
+            features = convolve_untracked(routes, x.features, taps, finish)
+        else:
+            features = convolve(routes, x.features, taps, bias)
         if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
             dtype = torch.get_autocast_dtype("cpu")
         if addend is not None:
@@ -250,10 +275,29 @@ class SparseConvolution(SparseModule):
             )
         return kmap
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        if hasattr(self, _VOXEL_COUNT):  # A checkpoint may be from before counting was turned on.
-            state_dict.setdefault(prefix + _VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+def _absorb(following: deque[nn.Module], finish: Finish) -> Finish:
+    """Take a norm in eval mode and an activation from the front, as far as they are there."""
+    norm: Any = following[0]
+    if type(norm) is nn.Identity and is_called_plainly(norm):  # Where `fold` has been.
+        following.popleft()
+    elif isinstance(norm, nn.BatchNorm1d) and is_plain_norm(norm, stock=True):
+        parameters = norm.running_mean, norm.running_var, norm.weight, norm.bias
+        if norm.training or parameters[0] is None:
+            return finish
+        if (normalized := finish.with_norm(parameters, norm.eps)) is None:
+            return finish
+        finish = normalized
+        following.popleft()
+    if following and (activation := plain_activation(following[0])):
+        following.popleft()
+        return finish._replace(activation=activation)
+    return finish
+
+
+def _count_from_zero(_layer: nn.Module, state_dict: Any, prefix: str, *_: Any) -> None:
+    """A checkpoint may be from before the counting of voxels was turned on."""
+    state_dict.setdefault(prefix + _VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
 
 
 def _as_rows(indices: Indices) -> Tensor:

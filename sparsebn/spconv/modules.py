@@ -1,13 +1,14 @@
 """The containers, and the marker by which they tell sparse layers from dense ones."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Any
 
 from torch import Tensor, nn
 
 from sparsebn.spconv.tensor import SparseConvTensor
+from sparsebn.torch.fusion import run_modules
+from sparsebn.torch_internals import children_of
 
 
 class SparseModule(nn.Module):
@@ -29,6 +30,10 @@ class SparseModule(nn.Module):
     def __init__(self, name: str | None = None) -> None:
         super().__init__()
         self.name = name
+
+    def _run_before(self, x: SparseConvTensor, following: deque[nn.Module]) -> Any:
+        """Run in a sequence. A layer that also does the next modules' work removes them."""
+        return self(x)
 
 
 def is_spconv_module(module: nn.Module) -> bool:
@@ -74,7 +79,7 @@ class SparseSequential(SparseModule):
         super().__init__()
         named = len(args) == 1 and isinstance(args[0], OrderedDict)
         for name, module in [*(args[0].items() if named else enumerate(args)), *kwargs.items()]:
-            if str(name) in self._modules:
+            if str(name) in children_of(self):
                 raise ValueError(f"two modules are named {name!r}")
             self.add_module(str(name), module)
 
@@ -96,33 +101,33 @@ class SparseSequential(SparseModule):
         """
         if name is None:
             name = str(len(self))
-            if name in self._modules:
+            if name in children_of(self):
                 raise KeyError(f"a module is already named {name!r}: pass another name")
         self.add_module(name, module)
 
     def forward(self, input: Any) -> Any:
-        for sparse, modules in groupby(self, is_spconv_module):
-            if sparse or not isinstance(input, SparseConvTensor):
-                for module in modules:
-                    input = module(input)
+        waiting = deque(self)
+        while waiting:
+            module = waiting.popleft()
+            if not isinstance(input, SparseConvTensor):
+                input = module(input)
+            elif isinstance(module, SparseModule):
+                input = module._run_before(input, waiting)
             else:
-                input = input.replace_feature(run_modules(list(modules), input.features))
+                dense = [module]
+                while waiting and not is_spconv_module(waiting[0]):
+                    dense.append(waiting.popleft())
+                input = input.replace_feature(run_modules(dense, input.features, stock=True))
         return input
 
     def __getitem__(self, idx: int) -> nn.Module:
         return list(self)[idx]
 
     def __iter__(self) -> Iterator[nn.Module]:
-        return iter(self._modules.values())  # type: ignore[arg-type]
+        return iter(children_of(self).values())
 
     def __len__(self) -> int:
-        return len(self._modules)
-
-
-def run_modules(modules: list[nn.Module], features: Tensor) -> Tensor:
-    for module in modules:
-        features = module(features)
-    return features
+        return len(children_of(self))
 
 
 class Identity(nn.Identity):
