@@ -6,20 +6,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from sparsebn.jit.formats import BYTES, I32, LANES, STORED
-from sparsebn.jit.launch import for_each_item
 from sparsebn.jit.operands import ValuesType
 from sparsebn.jit.primitives import BYTE_POINTER, INT32, WORD, Site, primitive
-from sparsebn.jit.searching import count_below, first_at_least
-
-__all__ = [
-    "TILE_ROWS",
-    "add_products",
-    "count_below",
-    "first_at_least",
-    "for_each_item",
-    "row_values",
-    "transpose_square",
-]
 
 TILE_ROWS = 6
 
