@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 from sparsebn.clouds.fields import Column, as_column, is_whole, names_a_label
 from sparsebn.clouds.lattice import indices_of, keys_of
 from sparsebn.clouds.means import means_of
-from sparsebn.clouds.ranking import rank
 from sparsebn.coo import SparseCOO
 from sparsebn.coo.casting import as_numpy
 from sparsebn.coo.checks import checked_names
+from sparsebn.coo.ranking import rank
 from sparsebn.coo.sorting import Keys
 from sparsebn.dtypes import FLOAT32, FLOAT64, PRECISIONS, dtype_name, is_real
 from sparsebn.messages import list_channels

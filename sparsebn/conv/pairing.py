@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsebn.conv.geometry import Geometry
-from sparsebn.coo.sorting import Keys, distinct, in_order
+from sparsebn.coo.ranking import rank
+from sparsebn.coo.sorting import Keys, in_order
 from sparsebn.jit import (
     LANES,
     SHARES,
@@ -39,8 +40,8 @@ MAX_BYTES = (
     os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if hasattr(os, "sysconf") else inf
 )
 
-# At the peak of a strided map's construction, the hash table and the sort included.
-_BYTES_PER_PAIR, _BYTES_PER_OUTPUT = 24, 160
+# At the peak of a strided map's construction, with the output's keys and indices.
+_BYTES_PER_PAIR, _BYTES_PER_OUTPUT = 24, 80
 _MIN_THREADED_WORK = 1 << 15
 _BEYOND_ALL_KEYS = np.iinfo(np.int64).max
 _GAP = 16  # Between the entries that two shares write often, so that they share no cache line.
@@ -238,8 +239,9 @@ def _strided_routes(
     _check_memory(needed, pairs, geometry)
     places, keys = np.empty((2, pairs), np.int32), np.empty(pairs, np.int64)
     land(crew, sites, axes, cursors, *partial, places, keys)
-    keys, places[1] = distinct(keys)
-    return keys, Routes(places, spans, order, np.arange(len(keys)))
+    outputs = rank(keys, prod(shape), crew)
+    places[1] = keys
+    return outputs, Routes(places, spans, order, np.arange(len(outputs)))
 
 
 @Kernel

@@ -1,25 +1,18 @@
 """Groups and sorts sites by their keys: their row-major numbers in a grid.
 
-A hash table finds the distinct keys, and a radix sort orders only those. `np.unique` sorts every
-key, which takes several times as long.
+`np.unique` and `np.argsort` compare keys, which takes several times as long as reading digits.
 """
 
-import os
 from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sparsebn.jit import LOOKAHEAD, Integers, Kernel, Matrix, inlined, prefetch
+from sparsebn.coo.ranking import Keys as Keys
+from sparsebn.coo.ranking import rank
+from sparsebn.jit import Integers, Kernel
 
-Keys = NDArray[np.int64]
-
-_FIRST_TABLE_BITS = 17
 _DIGIT_BITS = 11
-_GOLDEN = -0x61C8864680B583EB  # 2**64 over the golden ratio, as an int64.
-_NEAR_PROBES = 16
-_SALT = int.from_bytes(os.urandom(8), signed=True)  # No result depends on it.
 
 
 def site_keys(indices: Any, grid: tuple[int, ...]) -> Keys:
@@ -33,19 +26,7 @@ def distinct(keys: Keys) -> tuple[Keys, Keys]:
     """The distinct keys in order, and each key's place among them. `keys` is overwritten."""
     if (keys[1:] > keys[:-1]).all():
         return keys, np.arange(len(keys))
-    found, order = in_order(number(keys))
-    return found, places_in(order).take(keys, out=keys, mode="wrap")
-
-
-def number(keys: Keys) -> Keys:
-    """The distinct keys as they first appear. Each of `keys` is replaced by its place there."""
-    found = np.empty(len(keys), np.int64)
-    bits, done, count = min(_FIRST_TABLE_BITS, len(keys).bit_length() + 1), 0, 0
-    while done < len(keys):
-        table = np.zeros((1 << bits, 2), np.int64)
-        done, count = _number_keys[table.dtype](keys, done, found, count, table, bits, _SALT)
-        bits += 2
-    return found[:count]
+    return rank(keys, int(keys.max()) + 1), keys
 
 
 def in_order(keys: Keys) -> tuple[Keys, Keys]:
@@ -57,56 +38,6 @@ def in_order(keys: Keys) -> tuple[Keys, Keys]:
         _sort_by_digit[()](keys, order, shift, starts, spare_keys, spare_order)
         keys, order, spare_keys, spare_order = spare_keys, spare_order, keys, order
     return keys, order
-
-
-def places_in(order: Keys) -> Keys:
-    """The inverse of a permutation."""
-    places = np.empty_like(order)
-    places[order] = np.arange(len(order))
-    return places
-
-
-@Kernel
-def _number_keys(
-    keys: Integers, start: int, found: Integers, count: int, table: Matrix, bits: int, salt: int
-) -> tuple[int, int]:
-    """Replace keys by their places in `found`, until the table is half full. Says where."""
-    for place in range(count):
-        slot = _slot(found[place], table, bits, salt)
-        table[slot, 0], table[slot, 1] = found[place] + 1, place
-    for position in range(start, len(keys)):
-        prefetch(table, (_home(keys[min(position + LOOKAHEAD, len(keys) - 1)], bits), 0))
-        key = keys[position]
-        slot = _slot(key, table, bits, salt)
-        if table[slot, 0] == 0:
-            if 2 * count >= len(table):
-                return position, count
-            table[slot, 0], table[slot, 1], found[count] = key + 1, count, key
-            count += 1
-        keys[position] = table[slot, 1]
-    return len(keys), count
-
-
-@inlined
-def _home(key: int, bits: int) -> int:
-    return (key * _GOLDEN >> (64 - bits)) & ((1 << bits) - 1)
-
-
-@inlined
-def _slot(key: int, table: Matrix, bits: int, salt: int) -> int:
-    """The row that holds the key plus one and its place, or the empty row where they would go.
-
-    A grid's keys rarely share a home, but some spacings send all keys to the same few. So after a
-    few neighbouring rows, the search goes on in leaps whose length no input can foresee.
-    """
-    slot, probes = _home(key, bits), 0
-    while (table[slot, 0] != 0) & (table[slot, 0] != key + 1):
-        leap, probes = 1, probes + 1
-        if probes >= _NEAR_PROBES:
-            mixed = (key ^ salt) * _GOLDEN
-            leap = _home(mixed ^ (mixed >> 32), bits) | 1
-        slot = (slot + leap) & (len(table) - 1)
-    return slot
 
 
 @Kernel

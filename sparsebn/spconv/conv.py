@@ -126,7 +126,7 @@ class SparseConvolution(SparseModule):
 
         if record_voxel_count and not subm and not inverse:
             self.register_buffer(_VOXEL_COUNT, torch.zeros(1, dtype=torch.int32, device=device))
-            self.register_load_state_dict_pre_hook(_count_from_zero)
+            self.register_load_state_dict_pre_hook(_count_from_zero)  # type: ignore[no-untyped-call]
         self.weight_shape = [self.out_channels, *self.kernel_size, self.in_channels]
         self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
         offset = nn.Parameter(self.weight.new_empty(out_channels)) if bias else None

@@ -15,6 +15,6 @@ def test_it_is_numpys_unique(count, limit):
 
 @pytest.mark.parametrize("spacing", [1_836_311_903, 1_548_008_755_920])
 def test_keys_a_fibonacci_number_apart(spacing):
-    """They all start their search in the same few rows. Probing row by row would take minutes."""
+    """A multiplicative hash would send them all to the same few slots, and take minutes."""
     keys = np.random.default_rng(0).permutation(np.arange(1_000_000) // 2) * spacing
     np.testing.assert_equal(distinct(keys.copy()), tuple(np.unique(keys, return_inverse=True)))

@@ -1,4 +1,4 @@
-"""Numbers the occupied voxels in order, without hashing or sorting.
+"""Numbers the distinct keys in order, without hashing or sorting.
 
 A word of 64 bits says which of 64 neighbouring keys occur, and counting the bits below a key's own
 gives its rank. Words for a whole grid would not fit in memory, so this goes from the keys' leading
@@ -6,18 +6,20 @@ digits down, and each level has words only under the bits that are set in the le
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sparsebn.backends import NUMPY
-from sparsebn.coo.sorting import Keys
 from sparsebn.jit import SHARES, Crew, Integers, Kernel, Matrix, for_each_chunk, inlined, share_of
+
+Keys = NDArray[np.int64]
 
 _DIGIT = 6  # The bits of a key that choose a bit in a word.
 _WORD, _BEFORE = range(2)  # A level's columns: the word, and the set bits in all words before it.
 
 
-def rank(keys: Keys, limit: int) -> Keys:
+def rank(keys: Keys, limit: int, crew: Crew | None = None) -> Keys:
     """The distinct keys in order. Each of `keys`, all below `limit`, is replaced by its place."""
-    crew, top = NUMPY.crew(4 * len(keys)), 0
+    crew, top = crew or NUMPY.crew(4 * len(keys)), 0
     while limit >> (top + _DIGIT) > len(keys) // 2:
         top += _DIGIT
     found = np.arange((limit >> (top + _DIGIT)) + 1)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sparsebn.clouds.ranking import rank
+from sparsebn.coo.ranking import rank
 from tests.support import assert_same
 
 
