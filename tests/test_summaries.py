@@ -25,8 +25,8 @@ def test_html_shows_the_facts_and_keeps_names_as_text():
 def test_html_of_odd_things():
     assert "68 more" in cells(sb.BatchNorm(100)._repr_html_())
     assert "(3, 2)" in cells(sb.batch_norm(np.ones((3, 2)))._repr_html_())
-    for x in (draw_cloud(0), draw_cloud(dtype=int)):
-        assert "mean" not in cells(x._repr_html_())
+    assert "mean" not in cells(draw_cloud(0)._repr_html_())
+    assert "maximum" in cells(draw_cloud(dtype=int)._repr_html_())
 
 
 def test_a_clouds_table():

@@ -9,6 +9,7 @@ from sparsebn.backends import NUMPY
 from sparsebn.coo.sorting import Keys
 from sparsebn.dtypes import FLOAT64
 from sparsebn.jit import (
+    Constant,
     Crew,
     Integers,
     Kernel,
@@ -28,33 +29,39 @@ def means_of(voxels: Keys, count: int, features: NDArray[Any]) -> NDArray[Any]:
     crew = NUMPY.crew(features.size)
     parts = min(1 << crew.threads.bit_length() - 1, _MOST_PARTS)
 
-    def average(values: NDArray[Any]) -> NDArray[Any]:
-        totals = NUMPY.empty_like(np.empty((count, values.shape[1] + 1)), FLOAT64)
-        means: NDArray[Any] = NUMPY.empty_like(np.empty_like(totals[:, 1:]), values.dtype)
-        picked = np.empty((parts, _BLOCK), np.int64)
-        kernel = _average[values.dtype, picked.dtype, values.dtype]
-        kernel(crew, voxels, values, picked, totals, means)
-        return means
-
-    means = average(features)
-    if features.dtype == FLOAT64:  # Its sums are rounded, and a constant must stay constant.
-        with np.errstate(invalid="ignore", over="ignore"):
-            residuals = means.take(voxels, axis=0)
-            means += average(np.subtract(features, residuals, out=residuals))
+    totals = NUMPY.empty_like(np.empty((count, features.shape[1] + 1)), FLOAT64)
+    means: NDArray[Any] = NUMPY.empty_like(np.empty_like(totals[:, 1:]), features.dtype)
+    picked = np.empty((parts, _BLOCK), np.int64)
+    average = _average[features.dtype == FLOAT64, features.dtype, picked.dtype, features.dtype]
+    average(crew, voxels, features, picked, totals, means)
     return means
 
 
 @Kernel
 def _average(
-    crew: Crew, voxels: Integers, features: Matrix, picked: Matrix, totals: Table, means: Matrix
+    pivoted: Constant[bool],
+    crew: Crew,
+    voxels: Integers,
+    features: Matrix,
+    picked: Matrix,
+    totals: Table,
+    means: Matrix,
 ) -> None:
-    arguments = (voxels, features, picked, totals, means)
+    """Sums of float64 are rounded, so those are `pivoted`: of differences from a voxel's first
+    point, which `means` holds meanwhile. A constant then stays constant."""
+    arguments = (pivoted, voxels, features, picked, totals, means)
     for_each_chunk(crew, len(picked), False, _average_part, arguments)
 
 
 @inlined
 def _average_part(
-    part: int, voxels: Integers, features: Matrix, picked: Matrix, totals: Table, means: Matrix
+    part: int,
+    pivoted: bool,
+    voxels: Integers,
+    features: Matrix,
+    picked: Matrix,
+    totals: Table,
+    means: Matrix,
 ) -> None:
     """A thread owns a run of voxels. `totals` has a last column for counting."""
     first, stop = part * len(means) // len(picked), (part + 1) * len(means) // len(picked)
@@ -68,22 +75,33 @@ def _average_part(
             picked[part, np.uint64(count)] = point
             count += int(np.uint64(voxels[np.uint64(point)] - first) < np.uint64(stop - first))
         for place in range(count):
-            prefetch(totals, (voxels[np.uint64(picked[part, place])], 0))
+            voxel = voxels[np.uint64(picked[part, place])]
+            prefetch(totals, (voxel, 0))
+            if pivoted:
+                prefetch(means, (voxel, 0))
         for place in range(count):
-            _add_point(totals, voxels, features, np.uint64(picked[part, place]))
+            _add_point(pivoted, np.uint64(picked[part, place]), voxels, features, totals, means)
     for row in range(first, stop):
         for channel in range(channels):
-            means[row, channel] = totals[row, channel] / totals[row, channels]
+            mean = totals[row, channel] / totals[row, channels]
+            means[row, channel] = means[row, channel] + mean if pivoted else mean
 
 
 @inlined
-def _add_point(totals: Table, voxels: Integers, features: Matrix, point: Any) -> None:
+def _add_point(
+    pivoted: bool, point: Any, voxels: Integers, features: Matrix, totals: Table, means: Matrix
+) -> None:
     """In fours, since a loop of unknown length costs more to enter than a few channels to add."""
     voxel, channels, done = np.uint64(voxels[point]), features.shape[1], 0
+    is_first = totals[voxel, channels] == 0
     totals[voxel, channels] += 1
     while done < channels:
         for step in range(4):
             if done + step < channels:
                 channel = np.uint64(done + step)
-                totals[voxel, channel] += features[point, channel]
+                value = features[point, channel]
+                if pivoted:
+                    means[voxel, channel] = value if is_first else means[voxel, channel]
+                    value -= means[voxel, channel]
+                totals[voxel, channel] += value
         done += 4
