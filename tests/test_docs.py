@@ -96,10 +96,12 @@ def test_the_manuals_torchrun_example(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebooks(path):
+def test_notebooks(path, tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(path, as_version=4)
     stored = [len(cell.get("outputs", ())) > 0 for cell in notebook.cells]
-    nbclient.NotebookClient(notebook, timeout=300).execute()
+    nbclient.NotebookClient(
+        notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}
+    ).execute()
     assert any(stored)
     assert [len(cell.get("outputs", ())) > 0 for cell in notebook.cells] == stored

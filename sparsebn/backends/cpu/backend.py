@@ -14,7 +14,7 @@ from sparsebn.backends.cpu.memory import MIN_PLACED_BYTES, placed_beside
 from sparsebn.backends.cpu.moments import measure
 from sparsebn.backends.cpu.plan import CpuPlan
 from sparsebn.backends.cpu.traits import traits
-from sparsebn.backends.cpu.walk import MIN_CHUNK_ELEMENTS, walker_for
+from sparsebn.backends.cpu.walk import walker_for
 from sparsebn.backends.interface import NO_UPDATE, Array, Layout, Parameters, Signature, Update
 from sparsebn.backends.numpy_arrays import NumpyArrays
 from sparsebn.backends.passes import Backend, Plan
@@ -22,6 +22,8 @@ from sparsebn.backends.tables import MOMENT_ROWS, REPORT_ROWS
 from sparsebn.dtypes import PRECISIONS, Precision, dtype_name
 from sparsebn.jit import SOLO, Crew, crew_for, thread_limit
 from sparsebn.messages import list_channels, warn
+
+_MIN_SHARED_ELEMENTS = 1 << 17  # Less takes about as long as waking another thread does.
 
 
 class CpuBackend:
@@ -93,7 +95,7 @@ class CpuBackend:
 
     def crew(self, size: int) -> Crew:
         """The threads for a pass over this many elements."""
-        return SOLO if size < 2 * MIN_CHUNK_ELEMENTS else crew_for(size, self.thread_limit())
+        return SOLO if size < _MIN_SHARED_ELEMENTS else crew_for(size, self.thread_limit())
 
 
 class NumpyBackend(NumpyArrays, CpuBackend):
