@@ -41,7 +41,7 @@ class Channels(NamedTuple):
 
     def find_in(self, source: Source) -> None:
         """Give a source without names the fitted ones, and refuse one that lacks any."""
-        if source.names is None or (not self.named and list(source.keys) != self.columns):
+        if source.names is None or not (self.named or set(source.keys) == set(self.columns)):
             source.rename(self._names_by_position(source))
         source.require(self.features, "the features")
         source.require([] if self.by is None else [self.by], "by's column")

@@ -256,7 +256,8 @@ def _checked_matrix(data: Any) -> NDArray[Any]:
         raise type(error)(f"data must be {KINDS} of numbers: {error}") from error
     if values.ndim == 0 or values.dtype.names:
         raise TypeError(
-            f"data must be {KINDS}, not {type(data).__name__}: read_points takes paths and fields"
+            f"data must be {KINDS}, not {type(data).__name__}: read_points takes a path or "
+            "named fields, and only fit and partial_fit take several tiles"
         )
     if values.dtype.kind == "c":
         raise ValueError("Complex data not supported: data must hold real numbers")

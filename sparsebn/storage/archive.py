@@ -74,12 +74,14 @@ def opened(path: PathLike) -> Iterator[Archive]:
     """Whatever goes wrong inside, but for a lack of memory, is blamed on the file."""
     with as_path(path).open("rb") as file:
         try:
+            if file.read(2) != b"PK":
+                raise ValueError("it is not an .npz file")
             with zipfile.ZipFile(file) as entries:
                 yield Archive(entries)
         except _DAMAGE as error:
             cause = error if type(error) is ValueError else f"it is damaged ({error!r})"
             if Path(path).suffix.lower() in READERS:
-                cause = f"{cause}; read_points opens point clouds"
+                cause = f"{cause}. If it is a point cloud, read_points opens it"
             raise ValueError(f"cannot load {path}: {cause}") from error
 
 

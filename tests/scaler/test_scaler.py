@@ -130,6 +130,8 @@ def test_a_frame_keeps_its_index_and_its_other_columns(cloud):
     assert_close(scaled["intensity"], standardized(frame["intensity"].astype(float)), 1e-12)
     scaled.iloc[0, 1] = 0
     pandas.testing.assert_frame_equal(frame, before)
+    reordered = sb.Scaler().fit(cloud.xyz).transform(pandas.DataFrame(cloud.xyz)[[2, 0, 1]])
+    assert_close(reordered[[0, 1, 2]], standardized(cloud.xyz), 1e-9)
     table = pandas.DataFrame({"age": [1, 3], "label": [0, 1], "ok": [True, False]})
     assert sb.Scaler().fit(table).features_ == ("age",)
 
