@@ -65,6 +65,7 @@ def sums_about(pivots: NDArray[np.float64], block: Block, members: Members | Non
 def along_lines(lines: NDArray[np.float64], block: Block, codes: Codes, out: Block) -> None:
     """`out = (block - centre) * slope + intercept`, where `lines` is [groups, channels, 3]."""
     kernel = _along_lines[block.shape[1] == 1, block.dtype, codes.dtype, out.dtype]
+    block, codes, out = (array.reshape(1, -1) for array in (block, codes, out))
     kernel(NUMPY.crew(block.size), block, codes, lines.reshape(-1, 3).copy(), out)
 
 
@@ -158,6 +159,7 @@ def _sum_chunk_of_members(
 ) -> None:
     """A group's values are gathered a strip at a time, and summed as vectors."""
     (groups, channels), top = pivots.shape, np.uint64(bounds[chunk, 0])
+    ahead = bounds[chunk, groups] - bounds[chunk, 0]  # The next chunk is fetched meanwhile.
     strip = zeros(np.float64, 1, _GATHERED + LANES)
     for group in range(groups):
         first, stop = bounds[chunk, group], bounds[chunk, group + 1]
@@ -170,6 +172,8 @@ def _sum_chunk_of_members(
                     strip[0, place] = x[top + rows[np.uint64(start) + place, 0], channel]
                 store(strip, (0, count), LANES, splat(nan))
                 for at in range(0, count, LANES):
+                    prefetch(x, (start + at + ahead, np.int64(channel)))
+                    prefetch(x, (start + at + ahead + LANES // 2, np.int64(channel)))
                     totals = _with_value(totals, load(strip, (0, at), LANES), pivot)
             _record(totals, strip, sums, (chunk * groups + group) * channels + np.int64(channel))
     free(strip)
@@ -189,13 +193,9 @@ def _record(totals: Sums, scratch: Table, sums: Table, row: int) -> None:
 
 @Kernel
 def _along_lines(
-    one_channel: Constant[bool],
-    crew: Crew,
-    x: Matrix,
-    codes: Matrix,
-    lines: Table,
-    out: Matrix,
+    one_channel: Constant[bool], crew: Crew, x: Matrix, codes: Matrix, lines: Table, out: Matrix
 ) -> None:
+    """`x`, `codes` and `out` are flattened to one row, so that LLVM can see their strides."""
     for_each_chunk(crew, SHARES, True, _share_along_lines, (one_channel, x, codes, lines, out))
 
 
@@ -203,8 +203,27 @@ def _along_lines(
 def _share_along_lines(
     share: int, one_channel: bool, x: Matrix, codes: Matrix, lines: Table, out: Matrix
 ) -> None:
-    channels, (first, stop) = np.uint64(1 if one_channel else x.shape[1]), share_of(len(x), share)
-    for row in range(np.uint64(first), np.uint64(stop)):
-        for channel in range(channels):
-            at = codes[row, 0] * channels + channel
-            out[row, channel] = (x[row, channel] - lines[at, 0]) * lines[at, 1] + lines[at, 2]
+    channels = np.uint64(1 if one_channel else x.size // codes.size)
+    first, stop = share_of(codes.size, share)
+    for start in range(first, stop, _GATHERED):
+        top, bottom = np.uint64(start), np.uint64(min(start + _GATHERED, stop))
+        if one_channel and _is_one_group(codes, top, bottom):  # As most of a flight line is.
+            line = codes[0, top]
+            centre, slope, intercept = lines[line, 0], lines[line, 1], lines[line, 2]
+            for at in range(top, bottom):
+                out[0, at] = (x[0, at] - centre) * slope + intercept
+            continue
+        for row in range(top, bottom):
+            for channel in range(channels):
+                at, line = row * channels + channel, codes[0, row] * channels + channel
+                out[0, at] = (x[0, at] - lines[line, 0]) * lines[line, 1] + lines[line, 2]
+
+
+@inlined
+def _is_one_group(codes: Matrix, top: Any, bottom: Any) -> bool:
+    if codes[0, top] != codes[0, bottom - np.uint64(1)]:
+        return False
+    same = True
+    for row in range(top, bottom):
+        same &= codes[0, row] == codes[0, top]
+    return same

@@ -104,14 +104,17 @@ class _ColumnSource(Source):
         return [_float_dtype(self.numbers(name)) for name in names]
 
     def replaced(self, names: Names, fill: Fill, dtype: ResultDtype) -> Any:
-        columns = {}
-        for place, name in enumerate(names):
-            channel, values = slice(place, place + 1), self.numbers(name)
-            block = _as_block(values[:, None])
-            fill(
-                channel, block, out := NUMPY.empty_like(block, dtype(channel, _float_dtype(values)))
-            )
-            columns[name] = out[:, 0]
+        channels = [slice(place, place + 1) for place in range(len(names))]
+        dtypes = [*map(dtype, channels, self.float_dtypes(names))]
+        # One buffer for each dtype can be reused from call to call, where many small ones cannot.
+        column = self.numbers(names[0])
+        spares = {
+            kind: iter(NUMPY.empty_like(np.broadcast_to(column, (count, len(column))), kind))
+            for kind, count in Counter(dtypes).items()
+        }
+        columns = {name: next(spares[kind]) for name, kind in zip(names, dtypes, strict=True)}
+        for channel, (name, out) in zip(channels, columns.items(), strict=True):
+            fill(channel, _as_block(self.numbers(name)[:, None]), out[:, None])
         return self.with_columns(columns)
 
 

@@ -186,6 +186,8 @@ def test_groups_agree_with_pandas(groups, kind):
     pandas = pytest.importorskip("pandas")
     frame = pandas.DataFrame(with_holes((70_000, 2)) + 1e3, columns=["a", "b"])
     frame["g"] = pandas.Series(np.random.default_rng(0).integers(-1, groups, 70_000)).astype(kind)
+    frame.loc[1000:9000, "g"] = frame["g"][0]  # A long run, with one stranger in it.
+    frame.loc[5000, "g"] = frame["g"][1]
     grouped = frame.groupby("g", observed=True)
     deviation = grouped.transform("std", ddof=0).replace(0, 1)
     expected = (frame[["a", "b"]] - grouped.transform("mean")) / deviation
