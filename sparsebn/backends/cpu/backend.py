@@ -23,7 +23,7 @@ from sparsebn.dtypes import PRECISIONS, Precision, dtype_name
 from sparsebn.jit import SOLO, Crew, crew_for, thread_limit
 from sparsebn.messages import list_channels, warn
 
-_MIN_SHARED_ELEMENTS = 1 << 17  # Less takes about as long as waking another thread does.
+_MIN_SHARED_ELEMENTS = 1 << 16  # Less takes about as long as waking another thread does.
 
 
 class CpuBackend:
