@@ -1,14 +1,31 @@
-"""Checks on the scalar arguments that every interface shares."""
+"""Checks on the scalar arguments that every interface shares, and the arguments' names."""
 
 from functools import lru_cache
 from math import inf
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from sparsebn.backends.interface import Update
 
 _CHANNEL_AXES = {"NHWC": -1, "NDHWC": -1, "NLC": -1, "NC": -1, "NCHW": 1, "NCDHW": 1, "NCL": 1}
 _update = lru_cache(Update)
+
+
+class Roles(NamedTuple):
+    """What an interface calls the core's arguments, so that an error names the caller's own."""
+
+    x: str = "x"
+    mean: str = "mean"
+    variance: str = "variance"
+    scale: str = "scale"
+    bias: str = "bias"
+    epsilon: str = "epsilon"
+    y_grad: str = "y_grad"
+    x_grad: str = "x_grad"
+
+
+PADDLE = Roles()
+PYTORCH = Roles("input", "running_mean", "running_var", "weight", "bias", "eps", "grad_out")
 
 
 def channel_axis(layout: str, role: str = "data_layout") -> int:

@@ -9,6 +9,7 @@ from sparsebn.backends.cpu.cloud_plan import CloudPlan
 from sparsebn.backends.cpu.plan import CpuPlan
 from sparsebn.backends.interface import Array, Clouds, Reserve
 from sparsebn.backends.passes import Plan
+from sparsebn.core.arguments import PADDLE, Roles
 from sparsebn.core.operands import Operands
 from sparsebn.dtypes import PRECISIONS, dtype_name, precision_of
 
@@ -51,6 +52,7 @@ def backward(
     for_input: bool = True,
     for_parameters: bool = True,
     out: Any = None,
+    roles: Roles = PADDLE,
 ) -> Gradients:
     """The gradients of the forward that left `reserve`. Those that are not asked for are None."""
     if name := reserve.overwritten:
@@ -65,7 +67,10 @@ def backward(
         operands, kept, target = None, None, None
     else:
         given = x, y_grad
-        operands, plan = Operands(backend, reserve.shape, reserve.order), backend.plan(signature)
+        operands, plan = (
+            Operands(backend, reserve.shape, reserve.order, roles),
+            backend.plan(signature),
+        )
         x, y_grad, kept, target = _checked(operands, x, y_grad, reserve, out)
         if plain and kinds and all(map(is_, (x, y_grad), given)):
             _approved[kinds, signature] = plan
@@ -107,17 +112,18 @@ def _checked(
     operands: Operands, x: Any, y_grad: Any, reserve: Reserve, out: Any
 ) -> tuple[Array, Array, Array | None, Array | None]:
     """x, y_grad, the array that was kept and the target, as the passes take them."""
-    x, signature = operands.backend.adopt(x, "x"), reserve.signature
+    roles, signature = operands.roles, reserve.signature
+    x = operands.backend.adopt(x, roles.x)
     if x.shape != reserve.shape or dtype_name(x.dtype) != signature.x:
         raise ValueError(
-            f"x is {dtype_name(x.dtype)} {tuple(x.shape)}, "
+            f"{roles.x} is {dtype_name(x.dtype)} {tuple(x.shape)}, "
             f"but the forward ran on {signature.x} {tuple(reserve.shape)}"
         )
-    gradient, kept, target = operands.operand(y_grad, "y_grad"), None, None
+    gradient, kept, target = operands.operand(y_grad, roles.y_grad), None, None
     if role := signature.kept:
         kept = operands.operand(reserve.kept, role)
         if dtype_name(kept.dtype) != getattr(signature, role):
             raise TypeError(f"{role} is {kept.dtype}, but was {getattr(signature, role)}")
     if out is not None:
-        target, _ = operands.target(out, "the input's gradient", x=x, y_grad=y_grad)
+        target, _ = operands.target(out, roles.x_grad, **{roles.x: x, roles.y_grad: y_grad})
     return operands.arranged(x), gradient, kept, target

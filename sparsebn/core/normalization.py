@@ -16,7 +16,7 @@ from sparsebn.backends.interface import (
     Update,
 )
 from sparsebn.backends.passes import Plan
-from sparsebn.core.arguments import checked_epsilon
+from sparsebn.core.arguments import PADDLE, Roles, checked_epsilon
 from sparsebn.core.operands import Inputs
 from sparsebn.dtypes import dtype_name, precision_of
 
@@ -35,13 +35,14 @@ def forward(
     out: Any = None,
     peers: Peers | None = None,
     row_major: bool = False,
+    roles: Roles = PADDLE,
 ) -> tuple[Array, Array, Reserve]:
     """Normalize by the batch's statistics, or by the running ones if there is no update.
 
     Gives (y, report, reserve). `y` has x's axis order in memory, unless it must be `row_major`.
     The report is the backend's own: `release` gives its rows to a caller.
     """
-    backend, epsilon = backend_for(x), checked_epsilon(epsilon)
+    backend, epsilon = backend_for(x), checked_epsilon(epsilon, roles.epsilon)
     recorded = backend.needs_gradient(x, parameters[2], parameters[3], residual)
     kinds, layout = backend.traits(x, axis, residual, parameters) or (None, None)
     call = kinds, update and update.in_place, activation
@@ -52,7 +53,7 @@ def forward(
     elif out is not None and recorded:
         raise ValueError("out= would cut y off from autograd: leave it out, or use no_grad()")
     else:
-        inputs = Inputs(x, axis, row_major)
+        inputs = Inputs(x, axis, row_major, roles)
         y, report, reserve = _check_and_run(
             call, inputs, parameters, epsilon, update, activation, residual, out, peers
         )
@@ -74,10 +75,13 @@ def _check_and_run(
     out: Any,
     peers: Peers | None,
 ) -> tuple[Array, Array, Reserve]:
+    statistics = f"{inputs.roles.mean} and {inputs.roles.variance}"
     if (parameters[0] is None) != (parameters[1] is None):
-        raise ValueError("pass both the running mean and the running variance, or neither")
+        raise ValueError(
+            f"pass both the running mean and the running variance ({statistics}), or neither"
+        )
     if parameters[0] is None and update is None:
-        raise ValueError("running statistics were asked for, but mean and variance are None")
+        raise ValueError(f"running statistics were asked for, but {statistics} are None")
     backend, layout = inputs.backend, inputs.layout
     written = update is not None and update.in_place
     vectors = inputs.parameters(parameters, written)
@@ -114,24 +118,30 @@ def recorder() -> Any:
 
 
 def restore(
-    x: Any, axis: int, mean: Any, spread: Any, scale: Any, epsilon: float | None, from_batch: bool
+    x: Any,
+    axis: int,
+    mean: Any,
+    spread: Any,
+    scale: Any,
+    epsilon: float | None,
+    from_batch: bool,
+    roles: Roles = PADDLE,
 ) -> Reserve:
     """The reserve of a plain forward, rebuilt from its statistics.
 
     `spread` is the variance, or without an epsilon the inverse standard deviation.
     """
     backend = backend_for(x)
-    role = "invstd" if epsilon is None else "variance"
     if mean is None or spread is None:
-        raise ValueError(f"the backward needs the mean and the {role} that the forward used")
-    epsilon = None if epsilon is None else checked_epsilon(epsilon)
+        raise ValueError(f"the backward needs the forward's {roles.mean} and {roles.variance}")
+    epsilon = None if epsilon is None else checked_epsilon(epsilon, roles.epsilon)
     parameters, order = (mean, spread, scale, None), None
     kinds, layout = backend.traits(x, axis, None, parameters) or (None, None)
     if layout and (plan := _approved.get((kinds, None, None))):
         shape = x.shape
     else:
-        inputs, given = Inputs(x, axis), parameters
-        parameters = inputs.parameters(given, second=role)
+        inputs, given = Inputs(x, axis, roles=roles), parameters
+        parameters = inputs.parameters(given)
         plan = backend.plan(Signature(inputs.precision.name, inputs.precision.name))
         shape, layout, order = inputs.shape, inputs.layout, inputs.order
         if kinds and inputs.x is x and all(map(is_, parameters, given)):

@@ -10,16 +10,19 @@ from sparsebn.backends import backend_for
 from sparsebn.backends.arrays import Overlap
 from sparsebn.backends.interface import Array, Order, Parameters, layout_of
 from sparsebn.backends.passes import Backend
+from sparsebn.core.arguments import PADDLE, Roles
 from sparsebn.dtypes import is_real, precision_of
 
 
 class Operands:
     """The arrays of one call that have x's `shape`, and whose axes the passes see in `order`."""
 
-    __slots__ = ("backend", "order", "shape")
+    __slots__ = ("backend", "order", "roles", "shape")
 
-    def __init__(self, backend: Backend, shape: tuple[int, ...], order: Order) -> None:
-        self.backend, self.shape, self.order = backend, shape, order
+    def __init__(
+        self, backend: Backend, shape: tuple[int, ...], order: Order, roles: Roles = PADDLE
+    ) -> None:
+        self.backend, self.shape, self.order, self.roles = backend, shape, order, roles
 
     def arranged(self, array: Array) -> Array:
         """A checked array, packed in this order."""
@@ -56,7 +59,9 @@ class Operands:
     def _checked(self, array: Array, role: str) -> Array:
         precision_of(array.dtype, role)
         if array.shape != self.shape:
-            raise ValueError(f"{role} has shape {tuple(array.shape)}, but x has {(*self.shape,)}")
+            raise ValueError(
+                f"{role} has shape {tuple(array.shape)}, but {self.roles.x} has {(*self.shape,)}"
+            )
         return array
 
 
@@ -65,36 +70,36 @@ class Inputs(Operands):
 
     __slots__ = ("_copied", "axis", "channels", "given", "layout", "precision", "x")
 
-    def __init__(self, x: Any, axis: int, row_major: bool = False) -> None:
+    def __init__(self, x: Any, axis: int, row_major: bool = False, roles: Roles = PADDLE) -> None:
         self.given, self.axis, backend = x, axis, backend_for(x)
-        x = backend.adopt(x, "x")
-        self.precision, shape = precision_of(x.dtype, "x"), (*x.shape,)
+        name = roles.x
+        x = backend.adopt(x, name)
+        self.precision, shape = precision_of(x.dtype, name), (*x.shape,)
         if len(shape) < 2:
             raise ValueError(
-                f"x has shape {shape}, but needs rows and channels: for one channel, use x[:, None]"
+                f"{name} has shape {shape}, but needs rows and channels: "
+                f"for one channel, use {name}[:, None]"
             )
         self.channels = shape[axis]
         if self.channels == 0:
-            raise ValueError(f"x has shape {shape}, with no channels")
+            raise ValueError(f"{name} has shape {shape}, with no channels")
 
         order = None if row_major else backend.memory_order(x)
-        super().__init__(backend, shape, order)
+        super().__init__(backend, shape, order, roles)
         if order is not None:
             x, axis = backend.permute(x, order), order.index(axis % len(shape))
         self._copied = not backend.is_packed(x)
         self.x = backend.pack(x) if self._copied else x
         self.layout = layout_of((*x.shape,), axis)
 
-    def parameters(
-        self, given: Parameters, written: bool = False, second: str = "variance"
-    ) -> Parameters:
+    def parameters(self, given: Parameters, written: bool = False) -> Parameters:
         """As the passes take them. The first two may be `written` to."""
-        mean, variance, scale, bias = given
+        (mean, variance, scale, bias), roles = given, self.roles
         return (
-            self.vector(mean, "mean", written),
-            self.vector(variance, second, written),
-            self.vector(scale, "scale"),
-            self.vector(bias, "bias"),
+            self.vector(mean, roles.mean, written),
+            self.vector(variance, roles.variance, written),
+            self.vector(scale, roles.scale),
+            self.vector(bias, roles.bias),
         )
 
     def vector(self, vector: Any, role: str, written: bool = False) -> Array | None:
@@ -108,8 +113,8 @@ class Inputs(Operands):
             raise TypeError(f"{role} must hold real numbers, not {vector.dtype}")
         if vector.shape != (self.channels,):
             raise ValueError(
-                f"{role} has shape {tuple(vector.shape)}, but x has shape {self.shape}, "
-                f"with {self.channels} channels, so it must be ({self.channels},)"
+                f"{role} has shape {tuple(vector.shape)}, but {self.roles.x} has shape "
+                f"{self.shape}, with {self.channels} channels, so it must be ({self.channels},)"
             )
         return self.backend.as_parameter(vector)
 
