@@ -1,13 +1,13 @@
 """Single convolutions: beside spconv's and Paddle's, and as a share of dense GEMM's rate.
 
 "layer" cells build their kernel map in every run. "rate" cells have it already, and "block" cells
-give the most that moving part of a norm into the convolution could save.
+show what moving part of a norm into the convolution saves in inference, and could in training.
 """
 
 from collections.abc import Callable
 from functools import partial
 from itertools import product
-from time import perf_counter
+from timeit import timeit
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -146,29 +146,23 @@ def _blocks(layers: list[Layer]) -> None:
     spconv = library("sparsebn", threads())
     for layer in layers:
         convolution, norm = layer.module(spconv), BatchNorm(layer.channels)
-        x, activated = convolution(layer.input(spconv)), partial(norm, activation="relu")
+        x = convolution(layer.input(spconv))
         block = spconv.SparseSequential(convolution, norm, torch.nn.ReLU())
+        # The norm is in a sequence of its own, so the convolution cannot take it over.
+        apart = spconv.SparseSequential(convolution, spconv.SparseSequential(*list(block)[1:]))
         with torch.no_grad():
-            first, moments = _in_turn(partial(convolution, x), lambda y: core.measure(y, -1))
-            training = sum(_in_turn(partial(convolution, x), activated))
-            block.eval()
-            apart = sum(_in_turn(partial(convolution, x), activated))
-            joined = sum(_in_turn(partial(block, x), len))
+            moments = partial(core.measure, x.features, -1)
+            training, moments = _interleaved(partial(block, x), moments)
+            separate, joined = _interleaved(partial(apart, x), partial(block.eval(), x))
         print(
-            f"{_label('block', layer):56} {first * 1e3:6.2f} ms; the moments are "
-            f"{moments / training:.1%} of training; "
-            f"joining gains {apart / joined - 1:.1%} in inference",
+            f"{_label('block', layer):56} the moments are {moments / training:.1%} of training; "
+            f"joining gains {separate / joined - 1:.1%} in inference",
             flush=True,
         )
 
 
-def _in_turn(first: Callable[[], Any], second: Callable[[Any], Any]) -> tuple[float, float]:
-    marks = []
-    for _ in range(31):
-        start, features = perf_counter(), first().features
-        middle, _ = perf_counter(), second(features)
-        marks.append((middle - start, perf_counter() - middle))
-    return tuple(np.median(marks, axis=0))
+def _interleaved(*runs: Callable[[], Any]) -> list[float]:
+    return list(np.median([[timeit(run, number=1) for run in runs] for _ in range(101)], axis=0))
 
 
 def _label(group: str, layer: Layer) -> str:

@@ -67,7 +67,7 @@ def peak_megabytes(name: str, job: Job) -> tuple[float, float]:
         return int(_STATUS.read_text().partition(field + ":")[2].split()[0]) / 1024
 
     thread_count = threads() if name == "sparsebn" else 1
-    step(name, thread_count, job, coarser=100)()  # Loads the code.
+    step(name, thread_count, job, coarser=20)()  # Loads the code.
     run = step(name, thread_count, job)
     _STATUS.with_name("clear_refs").write_text("5")  # Resets the peak.
     before = resident("VmRSS")

@@ -14,7 +14,20 @@ from sparsebn.backends.cpu.activations import FORMULAS, Function
 from sparsebn.backends.cpu.coefficients import CENTRE, INTERCEPT, LINE_ROWS, SLOPE, along, fit_line
 from sparsebn.backends.cpu.walk import walk_for
 from sparsebn.backends.interface import Activation, Parameters
-from sparsebn.jit import LANES, Constant, Integers, Kernel, Matrix, Table, Values, get, load, store
+from sparsebn.jit import (
+    LANES,
+    LOOKAHEAD,
+    Constant,
+    Integers,
+    Kernel,
+    Matrix,
+    Table,
+    Values,
+    get,
+    load,
+    prefetch,
+    store,
+)
 
 Floats = NDArray[np.floating[Any]]
 
@@ -69,7 +82,9 @@ def _finish(
     column, columns, width = panel
     for place in range(count):
         start = rows[first + place] * terms.shape[1]
+        later = rows[first + min(place + LOOKAHEAD, count - 1)] * terms.shape[1]
         for at in range(column, column + columns, LANES):
+            prefetch(out, later + at)
             z = load(sums, place * width + at - column, LANES) + get(terms, _BIAS, at)
             z = along((get(terms, CENTRE, at), get(terms, SLOPE, at), get(terms, INTERCEPT, at)), z)
             store(out, start + at, terms.shape[1] - at, function(z, slope))
