@@ -14,11 +14,31 @@ from sparsebn.backends.interface import Reserve
 from sparsebn.core.arguments import checked_epsilon, checked_momentum, pytorch_update
 from sparsebn.dtypes import precision_of
 from sparsebn.extras import require
+from sparsebn.hints import Dense
 
 
 @dataclass(frozen=True)
 class BatchNormConfig:
-    """`features=-1` is taken from the first input. `momentum` weights the new batch."""
+    """The settings of a `BatchNormOperator`.
+
+    Parameters
+    ----------
+    features : int
+        The number of channels, or -1 to take it from the first input.
+    eps : float
+        Added to the variance.
+    momentum : float
+        The weight of the batch: `running = (1 - momentum) * running + momentum * batch`.
+    affine : bool
+        Whether there is a scale, gamma, and a shift, beta.
+    use_global_stats : bool
+        Whether to normalize by the running statistics in training too.
+
+    Examples
+    --------
+    >>> BatchNormConfig(features=8).eps
+    1e-05
+    """
 
     features: int = -1
     eps: float = 1e-5
@@ -38,8 +58,19 @@ class BatchNormConfig:
 
     @classmethod
     def from_json(cls, source: str | bytes | Mapping[str, Any]) -> Self:
-        """From JSON text or a dict.
+        """Read the settings as dlprimitives writes them.
 
+        Parameters
+        ----------
+        source : str, bytes or dict
+            A JSON object, as text or parsed. An unknown key is an error.
+
+        Returns
+        -------
+        BatchNormConfig
+
+        Examples
+        --------
         >>> BatchNormConfig.from_json('{"features": 8}').momentum
         0.1
         """
@@ -55,9 +86,25 @@ class BatchNormConfig:
 
 
 class Accumulate(NamedTuple):
-    """Asks for `buffer = factor * buffer + gradient`. A factor of 0 overwrites, NaN included."""
+    """Asks `BatchNormOperator.backward` for `buffer = factor * buffer + gradient`.
 
-    buffer: Any
+    Parameters
+    ----------
+    buffer : array or Tensor
+        It is changed in place.
+    factor : float
+        0 overwrites the buffer, even if it holds NaN.
+
+    Examples
+    --------
+    >>> operator, total = BatchNormOperator(), np.array([10.0])
+    >>> y = operator.forward(np.array([[1.0], [3.0]]))
+    >>> _ = operator.backward(np.ones((2, 1)), beta_grad=Accumulate(total, 1.0))
+    >>> total
+    array([12.])
+    """
+
+    buffer: Dense
     factor: float = 0.0
 
 
@@ -67,8 +114,23 @@ Request = bool | Accumulate | None
 class BatchNormOperator:
     """A stateful batch norm over axis 1. It starts in "predict" mode, as upstream does.
 
-    `parameters` is [running mean, running variance], then [gamma, beta] if `affine`. It is empty
-    until the first input if `features` is -1.
+    Parameters
+    ----------
+    config : BatchNormConfig, optional
+
+    Attributes
+    ----------
+    parameters : list of arrays
+        The running mean and variance, then gamma and beta if the operator is affine. With
+        `features=-1` the list is empty until the first input.
+
+    Examples
+    --------
+    >>> operator = BatchNormOperator(BatchNormConfig(momentum=1.0))
+    >>> operator.mode = "train"
+    >>> y = operator.forward(np.array([[1.0], [3.0]]))
+    >>> operator.parameters[:2]
+    [array([2.]), array([2.])]
     """
 
     def __init__(self, config: BatchNormConfig | None = None) -> None:
@@ -82,6 +144,7 @@ class BatchNormOperator:
 
     @property
     def mode(self) -> str:
+        """Either "train" or "predict". It may be set."""
         return self._mode
 
     @mode.setter
@@ -90,8 +153,24 @@ class BatchNormOperator:
             raise ValueError(f"mode is {mode!r}, but must be 'train' or 'predict'")
         self._mode = mode
 
-    def forward(self, x: Any) -> Any:
-        """Normalize `x`, whose shape may change from call to call in all but its channels."""
+    def forward(self, x: Dense) -> Dense:
+        """Normalize `x`, and keep it for `backward`.
+
+        Parameters
+        ----------
+        x : array or Tensor
+            Of shape [N, C, ...]. All but C may change from call to call.
+
+        Returns
+        -------
+        array or Tensor
+            Like `x`.
+
+        Examples
+        --------
+        >>> BatchNormOperator().forward(np.ones((2, 3))).shape
+        (2, 3)
+        """
         parameters = self.parameters or self._initial_parameters((*np.shape(x), 1, 1)[1])
         if is_tensor(x) and not x.is_cpu:
             as_tensor = require("torch", "torch").as_tensor
@@ -101,16 +180,35 @@ class BatchNormOperator:
         update = pytorch_update(self.config.momentum) if learning else None
         y, _, reserve = core.forward(x, 1, (mean, variance, gamma, beta), self.config.eps, update)
         self.parameters[:], self._last_call = parameters, (x, reserve)
-        return y
+        return y  # type: ignore[no-any-return]
 
     def backward(
         self,
-        y_grad: Any,
+        y_grad: Dense,
         x_grad: Request = True,
         gamma_grad: Request = True,
         beta_grad: Request = True,
-    ) -> tuple[Any, Any, Any]:
-        """The last forward's gradients: each a new array, None, or accumulated, as requested."""
+    ) -> tuple[Dense | None, Dense | None, Dense | None]:
+        """The gradients of the last forward.
+
+        Parameters
+        ----------
+        y_grad : array or Tensor
+            The gradient of its output.
+        x_grad, gamma_grad, beta_grad : bool or Accumulate
+            True asks for a new array, False for nothing, and `Accumulate` for a sum in a buffer.
+
+        Returns
+        -------
+        x_grad, gamma_grad, beta_grad : array, Tensor or None
+
+        Examples
+        --------
+        >>> operator = BatchNormOperator()
+        >>> y = operator.forward(np.array([[1.0], [3.0]]))
+        >>> operator.backward(np.ones((2, 1)), x_grad=False, gamma_grad=False)
+        (None, None, array([2.]))
+        """
         if self._last_call is None:
             raise ValueError("backward needs a forward: call forward first")
         x, reserve = self._last_call

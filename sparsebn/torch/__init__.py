@@ -12,11 +12,14 @@ from sparsebn.torch.conversion import convert, revert  # noqa: E402
 from sparsebn.torch.folding import fold  # noqa: E402
 from sparsebn.torch.functional import batch_norm  # noqa: E402
 from sparsebn.torch.layers import BatchNorm, BatchNorm2d, BatchNorm3d, SyncBatchNorm  # noqa: E402
+from sparsebn.torch.per_cloud import GroupNorm, InstanceNorm  # noqa: E402
 
 __all__ = [
     "BatchNorm",
     "BatchNorm2d",
     "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm",
     "SyncBatchNorm",
     "batch_norm",
     "convert",

@@ -1,6 +1,5 @@
 """The eager route: straight to the core."""
 
-from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -13,16 +12,12 @@ from sparsebn.torch.distributed import Peers
 Settings = tuple[bool, float, float, Activation | None, Peers | None]
 """(training, momentum, eps, activation, peers). A named tuple would slow a small call by 5%."""
 
-_known_update = lru_cache(pytorch_update)
-
 
 def forward(
     x: Tensor, parameters: Parameters, residual: Any, settings: Settings
 ) -> tuple[Any, Any, Reserve]:
     training, momentum, eps, activation, peers = settings
-    update = None
-    if training:
-        update = _known_update(momentum) if type(momentum) is float else pytorch_update(momentum)
+    update = pytorch_update(momentum) if training else None
     row_major = x.is_contiguous() or not is_channels_last(x)
     return core.forward(x, 1, parameters, eps, update, activation, residual, None, peers, row_major)
 

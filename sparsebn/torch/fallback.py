@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsebn.backends.interface import Parameters
-from sparsebn.core.autograd import activate
+from sparsebn.core.formulas import activate
 from sparsebn.torch.eager import Settings
 from sparsebn.torch_internals import is_exporting, is_tracing, synchronized_batch_norm
 

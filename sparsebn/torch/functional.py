@@ -91,7 +91,12 @@ def normalize(
     elif dispatch_modes():  # A mode that watches operators must see this one.
         route = operators
     else:
-        return eager.forward(x, parameters, residual, settings)[0]
+        try:
+            return eager.forward(x, parameters, residual, settings)[0]
+        except ValueError:  # The core needs channels, but PyTorch takes any empty input.
+            if x.numel() or (x.dim() > 1 and x.shape[1]):
+                raise
+            route = fallback
     return route.batch_norm(x, parameters, residual, settings)
 
 

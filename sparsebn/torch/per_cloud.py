@@ -124,7 +124,8 @@ def _normalize(layer: GroupNorm, x: Tensor, batch: Any, activation: Any) -> Any:
     if x.is_cpu and type(x) in (Tensor, nn.Parameter) and not is_transformed():
         return core.forward_per_cloud(x, clouds, weight, bias, fused)[0]
     z = per_cloud(x, clouds)
-    return activate(z if weight is None else z * weight + bias, fused).to(x.dtype)
+    z = z if weight is None else z * weight
+    return activate(z if bias is None else z + bias, fused).to(x.dtype)
 
 
 _outside_the_graph = outside_the_graph(_normalize)
