@@ -103,7 +103,7 @@ if TYPE_CHECKING:
     from sparsebn.grid import VoxelGrid
     from sparsebn.layer import BatchNorm
     from sparsebn.moments import Moments
-    from sparsebn.per_cloud import (  # type: ignore[import-untyped, import-not-found, unused-ignore]
+    from sparsebn.per_cloud import (
         group_norm_coo,
         group_norm_coo_grad,
         instance_norm_coo,

@@ -210,8 +210,8 @@ def _share_along_lines(
         if one_channel and _is_one_group(codes, top, bottom):  # As most of a flight line is.
             line = codes[0, top]
             centre, slope, intercept = lines[line, 0], lines[line, 1], lines[line, 2]
-            for at in range(top, bottom):
-                out[0, at] = (x[0, at] - centre) * slope + intercept
+            for row in range(top, bottom):
+                out[0, row] = (x[0, row] - centre) * slope + intercept
             continue
         for row in range(top, bottom):
             for channel in range(channels):
