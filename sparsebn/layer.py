@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from sparsebn import core
-from sparsebn.backends import is_tensor
+from sparsebn.backends import NUMPY, is_tensor
 from sparsebn.backends.interface import Reserve
 from sparsebn.coo import SparseCOO, common_names, container_of, names_in, values_beside
 from sparsebn.coo.casting import as_float64, cast_values
@@ -304,7 +304,7 @@ class BatchNorm:
             )
         vectors = {_PADDLE_KEYS.get(key, key): self._vector(state[key], key) for key in keys}
         if (negative := np.flatnonzero(vectors["_variance"] < 0)).size:
-            raise ValueError(f"the state's variance is negative in {list_channels(negative)}")
+            raise ValueError(f"the state's _variance is negative in {list_channels(negative)}")
         for key, vector in vectors.items():
             targets[key][:] = vector
 
@@ -337,7 +337,7 @@ class BatchNorm:
         return {key: array for key, array in keyed if array is not None}
 
     def _vector(self, values: Any, role: str) -> Any:
-        vector = np.asarray(as_float64(values) if is_tensor(values) else values)
+        vector = as_float64(values) if is_tensor(values) else NUMPY.adopt(values, role)
         if not is_real(vector.dtype):
             raise TypeError(f"{role} must hold real numbers, not {vector.dtype}")
         if vector.shape != (self.num_features,):

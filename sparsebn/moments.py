@@ -80,9 +80,10 @@ class Moments:
         """
         if not isinstance(clouds, Iterable):
             raise TypeError(f"clouds must be an iterable of clouds, not {type(clouds).__name__}")
-        total = None
+        total, number, axis = None, 0, channel_axis(data_layout)
         for cloud in clouds:
-            moments = cls.of(cloud, data_layout)
+            rows = core.measure(values_in(cloud), axis, f"clouds[{number}]")
+            moments, number = cls(rows, names_in(cloud)), number + 1
             total = moments if total is None else total + moments
             del cloud  # Or it would stay in memory while the next one loads.
         if total is None:

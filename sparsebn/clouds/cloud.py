@@ -326,7 +326,8 @@ class PointCloud:
         """Gather the coordinates, and drop the points that lack one."""
         if words := [axis for axis in AXES if self.fields[axis].dtype.kind not in "iuf"]:
             raise ValueError(
-                f"{words[0]} among the fields must hold numbers, not {self.fields[words[0]][:1]}"
+                f"{words[0]} among the fields must hold numbers, "
+                f"but the source has {self.fields[words[0]][:1]}"
             )
         self.xyz: NDArray[np.float64] = side_by_side([self.fields[a] for a in AXES], np.float64)
         if not (finite := np.isfinite(self.xyz)).all():

@@ -31,17 +31,21 @@ def checked_indices(indices: Any, rows: int) -> Array:
         from_lists = isinstance(indices, list | tuple)
         indices = NUMPY.adopt(indices, "indices")
         indices = indices.astype(np.int64) if from_lists and indices.size == 0 else indices
-    if dtype_name(indices.dtype) not in ("int32", "int64"):
-        raise TypeError(
-            f"indices must be int32 or int64, not {dtype_name(indices.dtype)}: "
-            "cast integers, and pass coordinates to voxelize"
-        )
+    check_index_dtype(indices, "indices")
     shape = tuple(indices.shape)
     if len(shape) != 2 or shape[0] == 0 or shape[1] != rows:
         transposed = len(shape) == 2 and shape[0] == rows
         hint = ": they look transposed, so use SparseCOO.from_coords" if transposed else ""
         raise ValueError(f"indices has shape {shape}, but must be [sparse_dim, {rows}]{hint}")
     return indices
+
+
+def check_index_dtype(indices: Array, role: str) -> None:
+    if dtype_name(indices.dtype) not in ("int32", "int64"):
+        raise TypeError(
+            f"{role} must be int32 or int64, not {dtype_name(indices.dtype)}: "
+            "cast integers, and pass coordinates to voxelize"
+        )
 
 
 def checked_shape(shape: Sequence[int] | None, indices: Array, channels: int) -> tuple[int, ...]:
@@ -101,5 +105,5 @@ def checked_names(names: Iterable[str] | None, channels: int) -> tuple[str, ...]
         tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
     )
     if len(listed) != channels or not all(isinstance(name, str) for name in listed):
-        raise ValueError(f"the channel names are {listed}, but must be {channels} strings")
+        raise ValueError(f"channel_names is {listed}, but must be {channels} strings")
     return tuple(map(str, listed))

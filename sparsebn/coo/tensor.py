@@ -13,6 +13,7 @@ from sparsebn.backends.interface import Array
 from sparsebn.coo import checks
 from sparsebn.coo.casting import as_float64, as_numpy, cast_values
 from sparsebn.coo.coalescing import add_runs, sorted_runs
+from sparsebn.core.arguments import checked_flag
 from sparsebn.dtypes import checked_dtype, dtype_name, is_numeric
 from sparsebn.extras import require
 from sparsebn.grid import VoxelGrid
@@ -146,7 +147,10 @@ class SparseCOO:
         """
         other = object.__new__(type(self))
         other._values = rows = checks.checked_values(values)
-        other._shape, other._names = self._shape, self._names if keep_names else None
+        other._shape, other._names = (
+            self._shape,
+            self._names if checked_flag(keep_names, "keep_names") else None,
+        )
         if rows.shape != self._values.shape:
             if len(rows) != self.nnz:
                 raise ValueError(f"values has {len(rows)} rows, but there are {self.nnz} sites")
@@ -173,7 +177,9 @@ class SparseCOO:
         >>> x.astype("float16").dtype
         dtype('float16')
         """
-        return self.with_values(cast_values(self._values, checked_dtype(dtype), self._names))
+        if not is_numeric(name := checked_dtype(dtype)):
+            raise TypeError(f"dtype is {name}, but must be one of numbers")
+        return self.with_values(cast_values(self._values, name, self._names))
 
     def coalesce(self) -> Self:
         """Sort the sites, and add up the rows of any that are repeated.
@@ -269,6 +275,7 @@ class SparseCOO:
             raise ValueError(
                 f"coords has shape {tuple(sites.shape)}, but must be [{rows}, sparse_dim]"
             )
+        checks.check_index_dtype(sites, "coords")
         return cls(sites.T, values, shape, **metadata)
 
     @classmethod

@@ -5,12 +5,13 @@ from typing import Any
 from sparsebn.backends import backend_for
 from sparsebn.backends.interface import Array, Parameters, Update
 from sparsebn.backends.passes import merge
+from sparsebn.core.arguments import Roles
 from sparsebn.core.operands import Inputs
 
 
-def measure(x: Any, axis: int) -> Array:
+def measure(x: Any, axis: int, role: str = "x") -> Array:
     """The exact moments of an array, in the caller's kind of array."""
-    inputs = Inputs(x, axis)
+    inputs = Inputs(x, axis, roles=Roles(role))
     return merge(inputs.backend, inputs.backend.moments(inputs.x, inputs.layout, True))
 
 

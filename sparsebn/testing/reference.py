@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import expit, ndtr
 
-from sparsebn.backends import is_tensor
+from sparsebn.backends import NUMPY, is_tensor
 from sparsebn.backends.interface import Activation
 from sparsebn.coo.casting import as_float64
 from sparsebn.core import ActivationLike, activation_of
-from sparsebn.core.arguments import channel_axis
-from sparsebn.dtypes import precision_of
+from sparsebn.core.arguments import channel_axis, checked_epsilon, checked_flag
+from sparsebn.dtypes import is_real, precision_of
 from sparsebn.hints import Dense
 
 Exact = NDArray[np.longdouble]
@@ -75,7 +75,9 @@ class Reference:
         >>> reference_batch_norm([[1.0], [3.0]], epsilon=0).error(np.float32([[-1], [1]]))
         0.0
         """
-        return _share(_exact(y), self.y, precision_of(y.dtype).tolerance * self._allowance)
+        actual = _exact(y, "y")
+        tolerance = precision_of(getattr(y, "dtype", "float64"), "y").tolerance
+        return _share(actual, self.y, tolerance * self._allowance)
 
     def gradients(self, y_grad: ArrayLike) -> tuple[Exact, Exact, Exact]:
         """Differentiate exactly.
@@ -96,7 +98,7 @@ class Reference:
         >>> float(reference_batch_norm([[1.0], [3.0]]).gradients([[1.0], [1.0]])[2][0])
         2.0
         """
-        g, h = _exact(y_grad) * self._derivative, self.normalized
+        g, h = _exact(y_grad, "y_grad", self.y.shape) * self._derivative, self.normalized
         bias_grad, scale_grad = _total(g, self._axis), _total(g * h, self._axis)
         if self._from_batch:
             g = g - (bias_grad + h * scale_grad) / _count(g, self._axis)
@@ -128,7 +130,7 @@ class Reference:
         exact_x, exact_scale, exact_bias = self.gradients(y_grad)
         values, axis = precision_of(x_grad.dtype), self._axis
         statistics = precision_of(values.statistics)
-        g, h = abs(_exact(y_grad)) * (1 + self._doubt), abs(self.normalized)
+        g, h = abs(_exact(y_grad, "y_grad", self.y.shape)) * (1 + self._doubt), abs(self.normalized)
         x_bound = (
             values.tolerance * _peak(abs(exact_x), axis)
             + statistics.tolerance * abs(self._gain) * _peak(g, axis)
@@ -136,9 +138,9 @@ class Reference:
         )
         bound = statistics.tolerance * _total(g * (1 + h), axis).ravel()
         return max(
-            _share(_exact(x_grad), exact_x, x_bound),
-            _share(_exact(scale_grad), exact_scale, bound),
-            _share(_exact(bias_grad), exact_bias, bound),
+            _share(_exact(x_grad, "x_grad"), exact_x, x_bound),
+            _share(_exact(scale_grad, "scale_grad"), exact_scale, bound),
+            _share(_exact(bias_grad, "bias_grad"), exact_bias, bound),
         )
 
     @property
@@ -185,15 +187,20 @@ def reference_batch_norm(
     >>> reference_batch_norm(x, epsilon=0).error(np.array([[-1.0], [1.0]], np.float32))
     0.0
     """
-    x = _exact(x)
+    x = _exact(x, "x")
+    if x.ndim < 2 or x.shape[channel_axis(data_layout)] == 0:
+        raise ValueError(f"x has shape {x.shape}, but needs rows and channels")
+    epsilon, is_test = checked_epsilon(epsilon), checked_flag(is_test, "is_test")
     axis = channel_axis(data_layout) % x.ndim
     shape = [size if dimension == axis else 1 for dimension, size in enumerate(x.shape)]
 
-    def per_channel(vector: Any, default: float) -> Exact:
-        return _exact(np.full(shape, default) if vector is None else vector).reshape(shape)
+    def per_channel(vector: Any, default: float, role: str = "") -> Exact:
+        if vector is None:
+            return np.full(shape, default, np.longdouble)
+        return _exact(vector, role, (shape[axis],)).reshape(shape)
 
     if is_test:
-        mean, variance = per_channel(mean, 0), per_channel(variance, 1)
+        mean, variance = per_channel(mean, 0, "mean"), per_channel(variance, 1, "variance")
         deviations = x - mean
     else:
         first = x[tuple(map(slice, shape))] if x.size else per_channel(None, 0)
@@ -203,8 +210,10 @@ def reference_batch_norm(
 
     deviation = np.sqrt(variance + epsilon)
     invstd = np.divide(1, deviation, out=np.zeros_like(deviation), where=deviation != 0)
-    scale, bias = per_channel(scale, 1), per_channel(bias, 0)
-    residual = _exact(0 if residual is None else residual)
+    scale, bias = per_channel(scale, 1, "scale"), per_channel(bias, 0, "bias")
+    residual = (
+        np.zeros((), np.longdouble) if residual is None else _exact(residual, "residual", x.shape)
+    )
     normalized = deviations * invstd
     z, fused = scale * normalized + bias + residual, activation_of(activation)
     y, derivative = _activated(z, fused)
@@ -231,8 +240,13 @@ def _activated(z: Exact, activation: Activation | None) -> tuple[Exact, Any]:
     return z * share, share + z * rate
 
 
-def _exact(array: Any) -> Exact:
-    return np.asarray(as_float64(array) if is_tensor(array) else array).astype(np.longdouble)
+def _exact(array: Any, role: str, shape: tuple[int, ...] | None = None) -> Exact:
+    numbers = as_float64(array) if is_tensor(array) else NUMPY.adopt(array, role)
+    if not is_real(numbers.dtype):
+        raise TypeError(f"{role} must hold real numbers, not {numbers.dtype}")
+    if shape not in (None, numbers.shape):
+        raise ValueError(f"{role} has shape {numbers.shape}, but must have {shape}")
+    return np.asarray(numbers, np.longdouble)
 
 
 def _by_channel(array: Exact, axis: int) -> tuple[Exact, list[int]]:
