@@ -1,154 +1,215 @@
-"""How programs share out an array: in tiles of HEIGHT rows by WIDTH contiguous elements.
+"""How programs share out an array. It is read as a matrix, in tiles of `height` by `breadth`.
 
-Channels last, the array is read as rows of `width` elements, a multiple of both C and 16, so that
-3 channels get 16-byte loads as well as 1024. A program takes one block of columns, and whatever
-is left after the last whole row is a tile of its own. Channels first, a program takes one channel,
-whose runs are cut into rows.
+Channels last, a row is the shortest stretch that holds whole periods of the channels and whole
+16-byte vectors, so 3 channels get loads as wide as 1024 do. A program takes a block of columns,
+and the last program of a block also takes what is left after the last whole row.
 
-A block's rows are split among programs by the shape alone, so sums keep their order.
+Channels first, a program takes one channel, whose runs are cut into rows of one vector each.
 """
 
-from functools import lru_cache
-from math import lcm
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from math import gcd, lcm
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from sparsebn.backends.gpu.launch import Grid
 from sparsebn.backends.interface import Layout
 
-HEIGHT, WIDTH = tl.constexpr(32), tl.constexpr(64)
+THREADS = 256
 
-_MIN_RUN = 16
-_MAX_TILED_WIDTH = 2048
-_MAX_SUMMING_PROGRAMS, _MAX_WRITING_PROGRAMS = 512, 4096
-_MIN_TILES = 4
-
-
-class Tiling(NamedTuple):
-    """The part of a plan that does not change with the row count."""
-
-    channels: Any
-    inner: Any
-    width: Any
-    """None to go along the channels' runs."""
+_MOST_LANES, _MOST_COLUMNS, _MIN_RUN = 8, 64, 16
+_PROGRAMS_PER_PROCESSOR = 4
+_MAX_INT32_SIZE = 2**30  # A tile may reach past the end of the array.
+# A thread's float32 sums are only as long as their rounding errors allow.
+_FEWEST_TERMS, _MOST_TERMS = 8, 32
 
 
-class Plan(NamedTuple):
-    grid: tuple[int, int]
-    """Blocks, and programs for each."""
+class Appetite(NamedTuple):
+    """What a thread of some kernel asks for at once, from each array that it reads."""
+
+    lanes: int
+    """The elements in a load."""
+    depth: int
+    """The loads in flight."""
+    registers: int
+    summing: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """The part of the sharing that is compiled in. Made once for each value, so it hashes fast."""
+
+    channels: int
+    along_runs: bool
+    inner: int
+    width: int
+    """The elements in a row."""
+    breadth: int
+    height: int
+    """The rows that one load by every thread covers."""
+    depth: int
+    blocks: int
+    slots: int
+    """A channel's columns, each of which gives a partial sum."""
+    ragged: bool
+    """Whether the array can end in the middle of a row."""
+    index: Any
+
+
+class Sharing(NamedTuple):
     tiling: Tiling
-    size: int
+    grid: Grid
+    extent: tuple[int, int, int, int]
+    """The whole rows, those of one program, those of one run, and the elements left over."""
     parts: int
     """How many partial sums each channel ends up with."""
 
 
-@lru_cache(maxsize=256)
-def plan(layout: Layout, summing: bool) -> Plan:
+@cache
+def appetite_for(job: str, itemsize: int, arrays: int, wide: bool) -> Appetite:
+    """For a kernel that reads this many arrays, in float64 arithmetic if it is `wide`."""
+    # Each lane of the gradient sums takes ten registers, so 16-bit data gets twice the loads there.
+    lanes = min(16 // itemsize, 4 if job == "sum" else _MOST_LANES)
+    depth = max(2, triton.next_power_of_2(triton.cdiv(64, arrays * lanes * itemsize)))
+    return Appetite(lanes, depth, 128 if wide else 64, job != "write")
+
+
+@lru_cache(maxsize=1024)
+def share_out(layout: Layout, appetite: Appetite, processors: int) -> Sharing:
     outer, channels, inner = layout if layout[2] else (0, layout[1], 1)
-    period = channels * inner
+    size = outer * channels * inner
     if inner >= _MIN_RUN:
-        width, blocks, slots = None, channels, 1
-        rows = outer * triton.cdiv(inner, WIDTH.value)
+        vector = gcd(inner, appetite.lanes)
+        tiling = _tiling(channels, True, vector, appetite, size > _MAX_INT32_SIZE)
+        rows, run, leftover = outer * inner // vector, inner // vector, 0
     else:
-        tiled = lcm(period, WIDTH.value)
-        width = tiled if tiled <= _MAX_TILED_WIDTH else lcm(period, 16)
-        blocks, slots = triton.cdiv(width, WIDTH.value), width // channels
-        rows = outer * period // width
-    most = _MAX_SUMMING_PROGRAMS if summing else _MAX_WRITING_PROGRAMS
-    splits = max(1, min(most // blocks, rows // (HEIGHT.value * _MIN_TILES)))
-    return Plan((blocks, splits), Tiling(channels, inner, width), outer * period, splits * slots)
+        tiling = _tiling(channels, False, inner, appetite, size > _MAX_INT32_SIZE)
+        (rows, leftover), run = divmod(size, tiling.width), 0
+    share = tiling.height * tiling.depth
+    if appetite.summing:
+        steps = -(-rows * tiling.blocks // (share * processors * _PROGRAMS_PER_PROCESSOR))
+        share *= min(max(steps, _FEWEST_TERMS // tiling.depth, 1), _MOST_TERMS // tiling.depth)
+    splits = -(-rows // share) or 1
+    grid = Grid(splits * tiling.blocks, THREADS, appetite.registers)
+    return Sharing(tiling, grid, (rows, share, run, leftover), splits * tiling.slots)
 
 
-@triton.jit
-def _columns() -> Any:
-    return tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
-
-
-@triton.jit
-def lane_channels(tiling: Tiling) -> Any:
-    """The channel in each of this program's WIDTH lanes."""
-    if tiling.width is None:
-        return tl.program_id(0) + tl.zeros([WIDTH], tl.int64)
+@cache
+def _tiling(channels: int, along_runs: bool, inner: int, appetite: Appetite, large: bool) -> Tiling:
+    """Along runs, `inner` is the longest vector that divides them."""
+    lanes, depth = appetite.lanes, appetite.depth
+    if along_runs:
+        width, breadth, blocks, slots = inner, inner, channels, 1
+        if inner < lanes:
+            lanes, depth = inner, min(2 * depth, 8)
     else:
-        return _columns() // tiling.inner % tiling.channels
+        width = lcm(channels * inner, _MOST_LANES)
+        breadth = min(triton.next_power_of_2(width), _MOST_COLUMNS)
+        if width % breadth == breadth // 2:
+            breadth //= 2
+        blocks, slots = triton.cdiv(width, breadth), width // channels
+    height, ragged = THREADS * lanes // breadth, not along_runs and width != channels * inner
+    index = tl.int64 if large else tl.int32
+    shape = width, breadth, height, depth, blocks, slots, ragged
+    return Tiling(channels, along_runs, inner, *shape, index)
 
 
 @triton.jit
-def leads_channel(tiling: Tiling) -> Any:
-    """True in one lane of one program for each channel."""
-    if tiling.width is None:
-        place = tl.arange(0, WIDTH)
+def own_share(
+    tiling: tl.constexpr, rows: tl.tensor, share: tl.tensor, run: tl.tensor, leftover: tl.tensor
+) -> Any:
+    """This program's first row, the one after its last, a run's rows, and its leftover elements."""
+    rows, share = rows.to(tiling.index), share.to(tiling.index)
+    first = tl.program_id(0) // tiling.blocks * share
+    stop = tl.minimum(first + share, rows)
+    return first, stop, run.to(tiling.index), tl.where(stop == rows, leftover.to(tl.int32), 0)
+
+
+@triton.jit
+def own_columns(tiling: tl.constexpr) -> Any:
+    """This program's columns and their channels: a row of each, or along runs a single channel."""
+    block = tl.program_id(0) % tiling.blocks
+    if tiling.along_runs:
+        return tl.arange(0, tiling.breadth)[None, :], block
     else:
-        place = _columns() % tiling.inner + _columns() // tiling.inner // tiling.channels
-    return place + tl.program_id(1) == 0
+        columns = (block * tiling.breadth + tl.arange(0, tiling.breadth))[None, :]
+        return columns, columns // tiling.inner % tiling.channels
 
 
 @triton.jit
-def row_range(tiling: Tiling, size: tl.tensor) -> Any:
-    """This program's first row, and the one after its last."""
-    if tiling.width is None:
-        rows = size // tiling.channels // tiling.inner * tl.cdiv(tiling.inner, WIDTH)
+def tile(tiling: tl.constexpr, own: tl.tuple, columns: tl.tuple, rows: tl.tensor) -> Any:
+    """The offsets of these rows' elements, and which of them are this program's."""
+    _, stop, run, _ = own
+    column, channel = columns
+    rows = rows[:, None]
+    mask = rows < stop
+    if tiling.along_runs:
+        rows += (rows // run * (tiling.channels - 1) + channel) * run
+    elif tiling.width % tiling.breadth != 0:
+        mask = mask & (column < tiling.width)
+    return rows * tiling.width + column, mask
+
+
+@triton.jit
+def leftovers(tiling: tl.constexpr, own: tl.tuple, columns: tl.tuple) -> Any:
+    """The same for the partial last row, whose mask would break up the others' wide loads."""
+    return own[1] * tiling.width + columns[0], columns[0] < own[3]
+
+
+@triton.jit
+def after_loads(own: tl.tuple, row: tl.tensor) -> Any:
+    """True, but the compilers cannot know. So a branch on it starts with every load in flight."""
+    return own[2] + row != -1
+
+
+@triton.jit
+def term_count(tiling: tl.constexpr, own: tl.tuple, columns: tl.tuple) -> Any:
+    """How many elements are in each of `total`'s sums."""
+    first, stop, _, leftover = own
+    if tiling.along_runs:
+        return ((stop - first) * tiling.width).to(tl.int32)
+    elif tiling.ragged:
+        return (stop - first).to(tl.int32) + (columns[0] < leftover).to(tl.int32)
     else:
-        rows = size // tiling.width
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    return rows * split // splits, rows * (split + 1) // splits
+        return (stop - first).to(tl.int32)
 
 
 @triton.jit
-def tile(tiling: Tiling, first: tl.tensor, stop: tl.tensor) -> Any:
-    """The offsets of the tile that starts at row `first`, and which of them exist."""
-    rows = (first + tl.arange(0, HEIGHT))[:, None]
-    if tiling.width is None:
-        pieces = tl.cdiv(tiling.inner, WIDTH)
-        along = rows % pieces * WIDTH + tl.arange(0, WIDTH)[None, :]
-        run = rows // pieces * tiling.channels + tl.program_id(0)
-        return run * tiling.inner + along, (rows < stop) & (along < tiling.inner)
+def total(tiling: tl.constexpr, terms: tl.tensor) -> Any:
+    """A tile added up for each column, or along runs as a whole."""
+    if terms.dtype == tl.float32:  # tl.sum promises no order, and a long chain would lose digits.
+        for _ in tl.static_range(3):
+            if terms.shape[0] > 8:
+                terms = tl.sum(tl.reshape(terms, [terms.shape[0] // 4, 4, tiling.breadth]), 1)
+    if tiling.along_runs:
+        return tl.sum(tl.sum(terms, 1), 0)
     else:
-        columns = _columns()[None, :]
-        return rows * tiling.width + columns, (rows < stop) & (columns < tiling.width)
+        return tl.sum(terms, 0)[None, :]
 
 
 @triton.jit
-def has_leftovers(tiling: Tiling, size: tl.tensor) -> Any:
-    if tiling.width is None:
-        return False
+def any_column(tiling: tl.constexpr, flags: tl.tensor) -> Any:
+    if tiling.along_runs:
+        return flags
     else:
-        return (tl.program_id(1) == 0) & (size % tiling.width > 0)
+        return tl.max(tl.max(flags.to(tl.int32), 1), 0) > 0
 
 
 @triton.jit
-def leftovers(tiling: Tiling, size: tl.tensor) -> Any:
-    """The partial last row. Its mask would break up the main loop's wide loads."""
-    row = size // (1 if tiling.width is None else tiling.width)
-    offsets, mask = tile(tiling, row, row + 1)
-    return offsets, mask & (offsets < size)
-
-
-@triton.jit
-def total(tiling: Tiling, sums: tl.tensor) -> Any:
-    """A tile of running sums, added up for each lane, or over all lanes of one channel."""
-    lanes = tl.sum(sums, 0)
-    if tiling.width is None:
-        lanes = tl.sum(lanes) + tl.zeros_like(lanes)
-    return lanes
-
-
-@triton.jit
-def store_part(parts: tl.tensor, tiling: Tiling, rows: tl.tuple) -> None:
-    """Write this program's totals as parts of `len(rows)` rows each."""
-    if tiling.width is None:
-        part, mask = tl.program_id(1).to(tl.int64), tl.arange(0, WIDTH) == 0
-    else:
-        columns, inner = _columns(), tiling.inner
-        slot = columns // inner // tiling.channels * inner + columns % inner
-        part, mask = (
-            tl.program_id(1) * (tiling.width // tiling.channels) + slot,
-            columns < tiling.width,
-        )
+def store_part(
+    parts: tl.tensor, tiling: tl.constexpr, columns: tl.tuple, rows: tl.tuple, mask: tl.tensor
+) -> None:
+    """Write this program's totals, where `mask` says, as parts of `len(rows)` rows each."""
+    column, channel = columns
+    part = (tl.program_id(0) // tiling.blocks).to(tl.int64) * tiling.slots
+    if not tiling.along_runs:
+        part += column // (tiling.inner * tiling.channels) * tiling.inner + column % tiling.inner
+        mask = mask & (column < tiling.width)
     for row in tl.static_range(len(rows)):
-        at = (part * len(rows) + row) * tiling.channels + lane_channels(tiling)
-        tl.store(parts + at, rows[row], mask)
+        tl.store(parts + (part * len(rows) + row) * tiling.channels + channel, rows[row], mask)
 
 
 @triton.jit

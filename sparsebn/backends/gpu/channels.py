@@ -1,0 +1,55 @@
+"""What the per-channel kernels share. A program takes a block of channels, and all their parts."""
+
+from functools import cache
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from sparsebn.backends.gpu.launch import Grid
+
+PARTS_TILE = tl.constexpr(512)
+
+_PART_ROWS = tl.constexpr(4)  # Of moments and of gradient sums alike.
+_THREADS = 64
+
+
+@cache
+def share_channels(channels: int, processors: int, merging: bool) -> tuple[Grid, int]:
+    """The grid and the block. Merging is float64 work, so it is spread over every processor."""
+    block = min(triton.next_power_of_2(triton.cdiv(channels, processors)), _THREADS)
+    block = block if merging else _THREADS
+    return Grid(triton.cdiv(channels, block), _THREADS), block
+
+
+@triton.jit
+def own_channels(channels: tl.tensor, block: tl.constexpr) -> Any:
+    """(channel, which exist, the count). Those that do not repeat the last, so loads are safe."""
+    channel = tl.program_id(0) * block + tl.arange(0, block)
+    return tl.minimum(channel, channels - 1), channel < channels, channels.to(tl.int64)
+
+
+@triton.jit
+def load_parts(parts: tl.tensor, first: tl.tensor, part_count: tl.tensor, own: tl.tuple) -> Any:
+    """The four rows of a tile of parts, each [parts, block], with zeros past the last part."""
+    channel, _, channels = own
+    part = (first + tl.arange(0, PARTS_TILE // channel.shape[0]))[:, None]
+    start, mask = parts + part * channels * _PART_ROWS + channel[None, :], part < part_count
+    return (
+        tl.load(start, mask, 0),
+        tl.load(start + channels, mask, 0),
+        tl.load(start + 2 * channels, mask, 0),
+        tl.load(start + 3 * channels, mask, 0),
+    )
+
+
+@triton.jit
+def load_row(matrix: tl.tensor, row: tl.constexpr, own: tl.tuple) -> Any:
+    return tl.load(matrix + row * own[2] + own[0])
+
+
+@triton.jit
+def store_rows(matrix: tl.tensor, own: tl.tuple, rows: tl.tuple) -> None:
+    channel, exists, channels = own
+    for row in tl.static_range(len(rows)):
+        tl.store(matrix + row * channels + channel, rows[row].to(matrix.dtype.element_ty), exists)

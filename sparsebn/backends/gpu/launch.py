@@ -1,0 +1,144 @@
+"""Compiles kernels for one device, keeps them, and launches them on its current stream.
+
+`kernel[grid](...)` would examine every argument on every call. Here a variant is chosen by its
+constants, its tensors' dtypes and their alignment alone, so no row count causes a compile.
+
+A kernel lists its tensors first, then its numbers, then its constants.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource
+from triton.runtime import driver
+
+Tensors = tuple[torch.Tensor | None, ...]
+
+_OLDEST_TRITON, _OLDEST_NVIDIA = (3, 6), 80
+_POINTERS = {
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.float64: "*fp64",
+}
+_NUMBERS = {tl.int64: "i64", tl.float64: "fp64"}
+_ALIGNMENT = 16
+_ALL_REGISTERS = 255
+
+
+class Grid(NamedTuple):
+    """How many programs to run, and what each gets. The last two must follow from the variant."""
+
+    programs: int
+    threads: int
+    registers: int = _ALL_REGISTERS
+
+
+class Launcher:
+    """Raises on construction if Triton cannot run on the device."""
+
+    def __init__(self, index: int) -> None:
+        self.index, self.driver = index, driver.active
+        self.variants: dict[Hashable, Any] = {}
+        device = self.driver.get_device_interface()
+        self.on_device = device.device
+        self.processors = device.get_device_properties(index).multi_processor_count
+        with self.on_device(index):
+            self.target = self.driver.get_current_target()
+            if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+                raise RuntimeError(f"Triton {triton.__version__} is older than 3.6")
+            if self.target.backend == "cuda" and self.target.arch < _OLDEST_NVIDIA:
+                raise RuntimeError("Triton needs a card of compute capability 8.0 or more")
+            self._compile(_nothing, Grid(1, 64), (None,), (), True)
+
+    def __call__(
+        self,
+        kernel: Any,
+        grid: Grid,
+        tensors: Tensors,
+        numbers: tuple[float, ...],
+        constants: tuple[Hashable, ...],
+    ) -> None:
+        if self.driver.get_current_device() != self.index:
+            with self.on_device(self.index):
+                return self(kernel, grid, tensors, numbers, constants)
+        dtypes: list[torch.dtype | None] = []
+        addresses: list[int | None] = []
+        bits = 0
+        for tensor in tensors:
+            if tensor is None:
+                dtypes.append(None)
+                addresses.append(None)
+            else:
+                dtypes.append(tensor.dtype)
+                addresses.append(address := tensor.data_ptr())
+                bits |= address
+        aligned = bits % _ALIGNMENT == 0
+        key = kernel.fn, constants, aligned, *dtypes
+        if (variant := self.variants.get(key)) is None:
+            variant = self._compile(kernel, grid, tuple(dtypes), constants, aligned)
+            self.variants[key] = variant
+        # As in Triton's own launch, but with no metadata for profilers and neither of their hooks.
+        variant.run(
+            grid.programs, 1, 1, self.driver.get_current_stream(self.index),
+            variant.function, variant.packed_metadata, None, None, None,
+            *addresses, *numbers, *constants,
+        )  # fmt: skip
+        return None
+
+    def _compile(
+        self,
+        kernel: Any,
+        grid: Grid,
+        dtypes: tuple[torch.dtype | None, ...],
+        constants: tuple[Hashable, ...],
+        aligned: bool,
+    ) -> Any:
+        names = kernel.arg_names
+        pointers = dict(zip(names, dtypes, strict=False))
+        fixed: dict[str, Any] = {name: None for name, dtype in pointers.items() if dtype is None}
+        fixed |= zip(names[len(names) - len(constants) :], constants, strict=True)
+        signature, attributes = {}, {}
+        for place, name in enumerate(names):
+            if name in fixed:
+                signature[name] = "constexpr"
+            elif dtype := pointers.get(name):
+                signature[name] = _POINTERS[dtype]
+                attributes[place,] = [["tt.divisibility", _ALIGNMENT]] if aligned else []
+            else:
+                signature[name] = _NUMBERS[kernel.fn.__annotations__[name]]
+
+        # The compensated sums and the ReLU's gate count on every rounding being where it is written.
+        options = {"num_warps": grid.threads // self.target.warp_size, "enable_fp_fusion": False}
+        if self.target.backend == "cuda":
+            options["maxnreg"] = grid.registers if aligned else _ALL_REGISTERS
+        source = ASTSource(kernel, signature, fixed, attributes)
+        variant = triton.compile(source, self.target, options)
+        variant[1, 1, 1]  # Builds the launcher and loads the code, but launches nothing.
+        return variant
+
+
+class Interpreter:
+    """Stands in for a launcher under TRITON_INTERPRET=1, where kernels run on CPU tensors."""
+
+    processors = 2
+
+    def __call__(
+        self,
+        kernel: Any,
+        grid: Grid,
+        tensors: Tensors,
+        numbers: tuple[float, ...],
+        constants: tuple[Hashable, ...],
+    ) -> None:
+        with np.errstate(all="ignore"):
+            kernel[grid.programs,](*tensors, *numbers, *constants)
+
+
+@triton.jit
+def _nothing(tensor: tl.tensor) -> None:
+    pass
