@@ -1,11 +1,9 @@
 """Reads what a compiled kernel costs off its machine code."""
 
 import re
-import subprocess
-import tempfile
 from typing import NamedTuple
 
-import triton
+from benchmarks.absent_gpu import dump
 
 
 class Costs(NamedTuple):
@@ -24,11 +22,7 @@ def costs_of(kernel):
 
 
 def _nvidia(cubin):
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
-        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    text = dump(cubin, "-res-usage") + dump(cubin, "-sass")
     code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", text)
 
     # A load is in flight until something reads a register that it fills. The arrays' loads are
@@ -65,6 +59,7 @@ def _amd(text):
             pending = pending[max(0, len(pending) - int(wait[1])) :]
         elif (jump := re.match(r"s_c?branch\w* (\S+)", line)) and labels[jump[1]] < at:
             loops.append(range(labels[jump[1]], at))
+            pending = []
         flights.append(tuple(pending))
     registers = int(re.search(r"\.vgpr_count:\s*(\d+)", text)[1])
     spilled = int(re.search(r"\.vgpr_spill_count:\s*(\d+)", text)[1])

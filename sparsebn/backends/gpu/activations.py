@@ -17,6 +17,7 @@ class Fusion:
 
     activation: str | None
     slope: float
+    smooth: bool
     zero: float
     """The largest input of the activation that is stored as zero."""
     kept: str | None
@@ -69,13 +70,26 @@ def gated(g: tl.tensor, x: tl.tensor, kept: tl.tensor, line: tl.tuple, fusion: t
 def _share(z: tl.tensor, fusion: tl.constexpr) -> Any:
     """A smooth activation is z times a share of it. Gives that share, and its derivative."""
     if fusion.activation == "gelu":
-        return tl.erf(z * _HALF_ROOT) * 0.5 + 0.5, tl.exp(z * z * -0.5) * _PEAK_DENSITY
+        return _normal(z)
     elif fusion.activation == "gelu_tanh":
         square = tl.minimum(z * z, 1e4)  # Or infinity would meet a derivative of 0.
         share, rate = _sigmoid(z * (square * _CUBIC + _LINEAR))
         return share, rate * (square * (3 * _CUBIC) + _LINEAR)
     else:
         return _sigmoid(z)
+
+
+@triton.jit
+def _normal(z: tl.tensor) -> Any:
+    """The normal distribution function, and its density."""
+    bell = tl.exp(z * z * -0.5)
+    if z.dtype == tl.float64:
+        return tl.erf(z * _HALF_ROOT) * 0.5 + 0.5, bell * _PEAK_DENSITY
+    else:  # Abramowitz and Stegun's 7.1.26 is within 1e-7, at half of erf's instructions.
+        t = 1.0 / tl.fma(tl.abs(z), 0.3275911 * _HALF_ROOT, 1.0)
+        tail = tl.fma(tl.fma(t, 1.061405429, -1.453152027), t, 1.421413741)
+        tail = tl.fma(tl.fma(tail, t, -0.284496736), t, 0.254829592) * t * bell
+        return tl.where(z > 0, tl.fma(tail, -0.5, 1.0), tail * 0.5), bell * _PEAK_DENSITY
 
 
 @triton.jit

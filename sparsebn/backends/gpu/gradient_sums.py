@@ -86,7 +86,7 @@ def _sums(
     for row in range(own[0], own[1], height * depth):
         loaded = ()  # type: Any
         for step in tl.static_range(depth):
-            place = tile(tiling, own, columns, tl.arange(0, height) + step * height + row)
+            place = tile(tiling, own, columns, row + step * height, tl.arange(0, height))
             loaded += (_read(x, y_grad, kept, place),)
         if after_loads(own, row):
             for step in tl.static_range(depth):
@@ -103,7 +103,7 @@ def _sums(
 @triton.jit
 def _read(x: tl.tensor, y_grad: tl.tensor, kept: tl.tensor, place: tl.tuple) -> Any:
     offsets, mask = place
-    values, g = tl.load(x + offsets, mask), tl.load(y_grad + offsets, mask)
+    values, g = tl.load(x + offsets, mask), tl.load(y_grad + offsets, mask, 0)
     return values, g, (values if kept is None else tl.load(kept + offsets, mask)), mask
 
 
@@ -114,7 +114,9 @@ def _add(sums: tl.tuple, loaded: tl.tuple, line: tl.tuple, fusion: tl.constexpr)
     x, y_grad, kept, mask = loaded
     work: tl.constexpr = d_high.dtype
     g = gated(y_grad, x, None if fusion.kept is None else kept, line, fusion)
-    g = tl.where(mask, g.to(work), 0.0)
+    if fusion.smooth:  # Past the end, the derivative may be NaN.
+        g = tl.where(mask, g, 0.0)
+    g = g.to(work)
     zoom, centre = line[0].to(work), line[1].to(work)
     d = tl.where(mask, tl.fma(x.to(work), zoom, -centre), 0.0)
     if work == tl.float64:

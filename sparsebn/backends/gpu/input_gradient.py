@@ -29,7 +29,7 @@ def input_gradient(
 ) -> None:
     """Without a trend the statistics are constants."""
     own, columns = own_share(tiling, rows, share, run, leftover), own_columns(tiling)
-    place = tile(tiling, own, columns, own[0] + tl.arange(0, tiling.height * tiling.depth))
+    place = tile(tiling, own, columns, own[0], tl.arange(0, tiling.height * tiling.depth))
     _write(
         x, y_grad, kept, table, trend, x_grad, residual_grad,
         place, tiling.channels, columns[1], fusion, work,

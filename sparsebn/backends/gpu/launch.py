@@ -27,7 +27,7 @@ _POINTERS = {
 }
 _NUMBERS = {tl.int64: "i64", tl.float64: "fp64"}
 _ALIGNMENT = 16
-_ALL_REGISTERS = 255
+_REGISTER_LIMITS = 64, 80, 128, 255  # Room for 4, 3, 2 and 1 programs of 256 threads.
 
 
 class Grid(NamedTuple):
@@ -35,7 +35,7 @@ class Grid(NamedTuple):
 
     programs: int
     threads: int
-    registers: int = _ALL_REGISTERS
+    registers: int = _REGISTER_LIMITS[-1]
 
 
 class Launcher:
@@ -112,13 +112,18 @@ class Launcher:
             else:
                 signature[name] = _NUMBERS[kernel.fn.__annotations__[name]]
 
-        # The compensated sums and the ReLU's gate count on every rounding being where it is written.
+        return self._load(ASTSource(kernel, signature, fixed, attributes), grid)
+
+    def _load(self, source: Any, grid: Grid) -> Any:
+        """Compile within the grid's registers, or the next limit at which nothing is spilled."""
+        # The paired sums and the ReLU's gate count on every rounding being where it is written.
         options = {"num_warps": grid.threads // self.target.warp_size, "enable_fp_fusion": False}
-        if self.target.backend == "cuda":
-            options["maxnreg"] = grid.registers if aligned else _ALL_REGISTERS
-        source = ASTSource(kernel, signature, fixed, attributes)
-        variant = triton.compile(source, self.target, options)
-        variant[1, 1, 1]  # Builds the launcher and loads the code, but launches nothing.
+        limits = [{"maxnreg": limit} for limit in _REGISTER_LIMITS if limit >= grid.registers]
+        for limit in limits if self.target.backend == "cuda" else [{}]:
+            variant = triton.compile(source, self.target, options | limit)
+            variant[1, 1, 1]  # Builds the launcher and loads the code, but launches nothing.
+            if not variant.n_spills:
+                break
         return variant
 
 

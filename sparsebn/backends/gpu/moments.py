@@ -62,8 +62,8 @@ def _settled_sums(
 ) -> Any:
     """(pivot, deviations, squares), where at most half of the squares is the pivot's doing."""
     first, stop, _, _ = own
-    spread = first + tl.arange(0, height) * (stop - first) // height
-    offsets, mask = tile(tiling, own, columns, spread)
+    spread = tl.arange(0, height) * (stop - first) // height
+    offsets, mask = tile(tiling, own, columns, first, spread)
     weight: tl.constexpr = 1 / (height * tiling.width if tiling.along_runs else height)
     better = total(tiling, tl.load(x + offsets, mask, 0).to(work) * weight)
     count = tl.maximum(term_count(tiling, own, columns), 1).to(tl.float32)
@@ -95,7 +95,7 @@ def _sums(
     for row in range(own[0], own[1], height * depth):
         loaded = ()  # type: Any
         for step in tl.static_range(depth):
-            offsets, mask = tile(tiling, own, columns, tl.arange(0, height) + step * height + row)
+            offsets, mask = tile(tiling, own, columns, row + step * height, tl.arange(0, height))
             loaded += ((tl.load(x + offsets, mask, 0), mask),)
         if after_loads(own, row):
             # Adding a few terms up first shortens the chain of roundings.

@@ -22,7 +22,7 @@ def normalize(
     fusion: tl.constexpr,
 ) -> None:
     own, columns = own_share(tiling, rows, share, run, leftover), own_columns(tiling)
-    place = tile(tiling, own, columns, own[0] + tl.arange(0, tiling.height * tiling.depth))
+    place = tile(tiling, own, columns, own[0], tl.arange(0, tiling.height * tiling.depth))
     _write(x, residual, y, table, place, tiling.channels, columns[1], fusion)
     if tiling.ragged and own[3] > 0:
         last = leftovers(tiling, own, columns)

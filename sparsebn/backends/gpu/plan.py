@@ -32,13 +32,16 @@ class GpuPlan(Plan):
         self.launch, self.device, self.wide = launch, device, signature.is_wide
         name, slope = signature.activation or (None, 0.0)
         zero, work = PRECISIONS[signature.y].largest_zero, _work(self.wide)
-        self.fusion = Fusion(name, slope, zero, signature.kept, work)
+        smooth = signature.activation is not None and signature.activation.is_smooth
+        self.fusion = Fusion(name, slope, smooth, zero, signature.kept, work)
         self.statistics = getattr(torch, self.precision.statistics.name)
 
         names = filter(None, (signature.x, signature.y, signature.residual))
         self.itemsize = max(getattr(torch, name).itemsize for name in names)
         arrays = 1 if signature.residual is None else 2
-        self.writing = appetite_for("write", self.itemsize, arrays, self.itemsize == 8)
+        self.writing = appetite_for("write", self.itemsize, arrays, smooth or self.itemsize == 8)
+        self.arrays = 2 if signature.kept is None else 3
+        """Those that the backward reads."""
 
     def backward(
         self,
@@ -105,7 +108,7 @@ class GpuPlan(Plan):
         """Partial sums of (x, y_grad, kept, table). `exact` rules out float32."""
         itemsize = max(self.itemsize, inputs[1].itemsize)
         wide = exact or itemsize == 8
-        appetite = appetite_for("sum", itemsize, 2 if inputs[2] is None else 3, wide)
+        appetite = appetite_for("sum", itemsize, self.arrays, wide or self.fusion.smooth)
         tiling, grid, extent, part_count = share_out(layout, appetite, self.launch.processors)
         parts = self._matrix(part_count * SUM_ROWS, layout, torch.float64)
         constants = tiling, self.fusion, _work(wide)
@@ -128,7 +131,7 @@ class GpuPlan(Plan):
         residual_grad: Array | None,
     ) -> None:
         itemsize = max(self.itemsize, inputs[1].itemsize, x_grad.itemsize)
-        appetite = appetite_for("write", itemsize, 2 if inputs[2] is None else 3, itemsize == 8)
+        appetite = appetite_for("write", itemsize, self.arrays, itemsize == 8 or self.fusion.smooth)
         tiling, grid, extent, _ = share_out(layout, appetite, self.launch.processors)
         constants = tiling, self.fusion, _work(self.wide or x_grad.itemsize == 8)
         self.launch(

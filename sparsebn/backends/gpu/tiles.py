@@ -69,12 +69,12 @@ class Sharing(NamedTuple):
 
 
 @cache
-def appetite_for(job: str, itemsize: int, arrays: int, wide: bool) -> Appetite:
-    """For a kernel that reads this many arrays, in float64 arithmetic if it is `wide`."""
+def appetite_for(job: str, itemsize: int, arrays: int, heavy: bool) -> Appetite:
+    """For a kernel that reads this many arrays. Float64 or a smooth activation is `heavy`."""
     # Each lane of the gradient sums takes ten registers, so 16-bit data gets twice the loads there.
     lanes = min(16 // itemsize, 4 if job == "sum" else _MOST_LANES)
     depth = max(2, triton.next_power_of_2(triton.cdiv(64, arrays * lanes * itemsize)))
-    return Appetite(lanes, depth, 128 if wide else 64, job != "write")
+    return Appetite(lanes, depth, 80 if heavy else 64, job != "write")
 
 
 @lru_cache(maxsize=1024)
@@ -140,17 +140,24 @@ def own_columns(tiling: tl.constexpr) -> Any:
 
 
 @triton.jit
-def tile(tiling: tl.constexpr, own: tl.tuple, columns: tl.tuple, rows: tl.tensor) -> Any:
-    """The offsets of these rows' elements, and which of them are this program's."""
+def tile(
+    tiling: tl.constexpr, own: tl.tuple, columns: tl.tuple, first: tl.tensor, rows: tl.tensor
+) -> Any:
+    """The offsets of the elements in rows `first + rows`, and which of them are this program's."""
     _, stop, run, _ = own
     column, channel = columns
     rows = rows[:, None]
-    mask = rows < stop
+    mask = rows < stop - first
     if tiling.along_runs:
+        rows += first
         rows += (rows // run * (tiling.channels - 1) + channel) * run
-    elif tiling.width % tiling.breadth != 0:
-        mask = mask & (column < tiling.width)
-    return rows * tiling.width + column, mask
+        return rows * tiling.width + column, mask
+    else:
+        if tiling.width % tiling.breadth != 0:
+            mask = mask & (column < tiling.width)
+        # With the start apart from the rest, the loads of a step share one address register.
+        start = tl.cast(first, tl.int64) * tiling.width
+        return start + (rows.to(tiling.index) * tiling.width + column), mask
 
 
 @triton.jit
