@@ -1,6 +1,7 @@
 """Norm and ReLU, forward and backward, on a GPU, beside PyTorch eager and `torch.compile`.
 
 `python -m benchmarks.gpu --test` runs the GPU tests first. It needs only PyTorch and pytest.
+Without a GPU, only the host's time is measured.
 """
 
 import argparse
@@ -12,12 +13,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import sparsebn.torch
-from benchmarks.cases import POINT_SHAPES
+from benchmarks import gpu_host
+from benchmarks.cases import LAYER_SHAPES, RAW_SHAPES
 from benchmarks.harness import ROUNDS, summarize
 from sparsebn.testing import reference_batch_norm
 
@@ -73,7 +76,7 @@ def benchmark() -> None:
     forwards = {"sparsebn": fused, "eager": stock, "compile": torch.compile(stock)}
     ratios: dict[str, dict[str, float]] = defaultdict(dict)
     for dtype in (torch.float32, torch.float16):
-        for shape in [*POINT_SHAPES, (4_000_000, 64)]:
+        for shape in [*RAW_SHAPES, *LAYER_SHAPES, (4_000_000, 64)]:
             x, y_grad = (torch.randn(shape, device="cuda", dtype=dtype) for _ in range(2))
             torch._dynamo.mark_dynamic(x.requires_grad_(), 0)
             state = [torch.full(shape[1:], v, device="cuda") for v in (0.0, 1.0, 1.0, 0.0)]
@@ -107,9 +110,13 @@ def benchmark() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--test", action="store_true", help="run the tests on the GPU first")
+    parser.add_argument("--baseline", type=Path, help="another checkout, for the host's time")
     options = parser.parse_args()
+    if options.test and not torch.cuda.is_available():
+        parser.exit(1, "--test needs a GPU, but PyTorch sees none\n")
+    gpu_host.report(options.baseline)
     if not torch.cuda.is_available():
-        parser.exit(1, "PyTorch sees no GPU\n")
+        parser.exit(0, "PyTorch sees no GPU, so no kernel was timed\n")
     status = 0
     if options.test:
         environment = os.environ | {"SPARSEBN_TEST_ARRAYS": "cuda"}
