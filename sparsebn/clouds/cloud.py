@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from sparsebn.backends import NUMPY
 from sparsebn.clouds import sizing
 from sparsebn.clouds.crs import checked_crs, is_geographic, name_of
 from sparsebn.clouds.fields import AXES, Column, as_column, holds_numbers, is_label, reason_left_out
@@ -376,10 +377,12 @@ def _checked_field(name: object, values: ArrayLike) -> Column:
     return column if column.dtype.isnative else column.astype(column.dtype.newbyteorder())
 
 
-def _selected_rows(key: slice | ArrayLike, length: int) -> NDArray[np.intp]:
+def _selected_rows(key: Any, length: int) -> NDArray[np.intp]:
     if isinstance(key, slice):
         return np.arange(*key.indices(length))
-    rows = np.asarray(np.ma.filled(key, False) if np.asarray(key).dtype == bool else key)
+    rows: NDArray[Any] = NUMPY.adopt(
+        key.filled(False) if np.ma.isMA(key) and key.dtype == bool else key, "key"
+    )
     if rows.ndim != 1 or (rows.dtype.kind not in "biu" and len(rows)):
         raise TypeError(
             "a PointCloud's key must be a field's name, a mask, a slice or row numbers, "

@@ -12,6 +12,7 @@ from dask.task_spec import Task, TaskRef
 from numpy.typing import ArrayLike, DTypeLike
 
 from sparsebn import core, functional
+from sparsebn.backends import NUMPY
 from sparsebn.backends.interface import Parameters, Update
 from sparsebn.backends.tables import MEAN_OUT, USED_INVSTD, USED_MEAN, VARIANCE_OUT
 from sparsebn.coo import SparseCOO
@@ -115,7 +116,8 @@ def batch_norm(
     axis = channel_axis(data_layout)
     array = _whole_channels(x, axis)
     # Copies, since the caller may change them before anything is computed.
-    vectors: Any = [None if v is None else np.array(v) for v in (mean, variance, scale, bias)]
+    given = {"mean": mean, "variance": variance, "scale": scale, "bias": bias}
+    vectors: Any = [v if v is None else NUMPY.adopt(v, role).copy() for role, v in given.items()]
     no_rows = np.empty((0, array.shape[axis]), array.dtype)
     flags = use_global_stats, trainable_statistics
     arguments: Any = *vectors, is_test, momentum, epsilon, "NC", *flags
@@ -245,7 +247,7 @@ def _whole_channels(x: Any, axis: int, role: str = "x") -> Any:
     if isinstance(x, SparseCOO):
         raise TypeError(f"{role} must be a Dask array, not a SparseCOO: see batch_norm_coo")
     if not isinstance(x, da.Array):
-        x = x if hasattr(x, "dtype") or dask.is_dask_collection(x) else np.asarray(x)
+        x = x if hasattr(x, "dtype") or dask.is_dask_collection(x) else NUMPY.adopt(x, role)
         if hasattr(x, "dtype"):  # Dask would fail to choose chunks for objects.
             precision_of(x.dtype, role)
         x = da.asarray(x)
