@@ -54,7 +54,9 @@ def checked_shape(shape: Sequence[int] | None, indices: Array, channels: int) ->
         lowest, highest = _extremes(indices)
         if (least := min(lowest)) < 0:
             axis = lowest.index(least)
-            raise ValueError(f"indices reach {least} on axis {axis}, but must not be negative")
+            raise ValueError(
+                f"indices reach {least} on axis {axis}, but coords must not be negative"
+            )
         needed = [most + 1 for most in highest]
     if shape is None:
         return (*needed, channels)
@@ -105,5 +107,5 @@ def checked_names(names: Iterable[str] | None, channels: int) -> tuple[str, ...]
         tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
     )
     if len(listed) != channels or not all(isinstance(name, str) for name in listed):
-        raise ValueError(f"channel_names is {listed}, but must be {channels} strings")
+        raise ValueError(f"channel_names is {listed}, but must be {channels} names")
     return tuple(map(str, listed))
