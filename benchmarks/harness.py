@@ -74,9 +74,14 @@ def fastest(scores: dict[str, Score], names: Iterable[str]) -> str:
     return min((name for name in names if name in scores), key=lambda name: scores[name].seconds)
 
 
+SUMMARIES: dict[str, list[float]] = {}
+"""The ratios behind each summary of this run, for the chart."""
+
+
 def summarize(title: str, ratios: dict[str, float], target: float) -> None:
     """One line: the geometric mean against its target, and the worst cell."""
     if ratios:
+        SUMMARIES[title] = list(ratios.values())
         mean, worst = (
             statistics.geometric_mean(ratios.values()),
             min(ratios, key=ratios.__getitem__),

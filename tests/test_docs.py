@@ -1,6 +1,7 @@
 """Every example in the docstrings and the manual runs."""
 
 import doctest
+import inspect
 import os
 import re
 import subprocess
@@ -24,6 +25,8 @@ MODULES = sorted(
     for path in (ROOT / "sparsebn").rglob("*.py")
     if ">>> " in path.read_text()
 )
+INTERNAL = {"on_host", "host_indices", "extra_repr", "reset_parameters"}
+"""Methods for the library's own use, or for PyTorch's."""
 
 
 def lacks(code):
@@ -48,6 +51,36 @@ def test_docstrings(name, tmp_path, monkeypatch):
     assert examples
     if missing:
         pytest.skip(f"some examples need {', '.join(missing)}")
+
+
+def public_callables(package):
+    for name in package.__all__:
+        if callable(member := getattr(package, name)):
+            yield name, member
+            own = vars(member) if inspect.isclass(member) else {}
+            for key in own:
+                method = getattr(member, key, None)
+                if key[0] != "_" and (inspect.isfunction(method) or inspect.ismethod(method)):
+                    yield f"{name}.{key}", method
+
+
+@pytest.mark.parametrize("package", ["", "torch", "spconv", "paddle", "dense", "dask", "testing"])
+def test_public_names_list_their_parameters_and_have_an_example(package):
+    lacking = []
+    for name, member in public_callables(import_module(f"sparsebn.{package}".rstrip("."))):
+        if name.rpartition(".")[2] in INTERNAL or name == "ConvAlgo":
+            continue
+        text = inspect.getdoc(member) or ""
+        listed = re.findall(r"\w+", " ".join(re.findall(r"^([\w*, ]+)(?: :|$)", text, re.M)))
+        for parameter in inspect.signature(member).parameters.values():
+            if (
+                parameter.name not in (*listed, "self")
+                and parameter.name[0] != "_"
+                and "VAR" not in parameter.kind.name
+            ):
+                lacking.append(f"{name}: {parameter.name}")
+        lacking += [f"{name}: an example"] * (">>>" not in text)
+    assert not lacking, ", ".join(lacking)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -36,7 +36,7 @@ def test_construction_neither_copies_nor_sorts():
         ({"values": np.ones(3)}, ValueError, r"must be \[nnz, C\]"),
         ({"values": [["a"]] * 3}, TypeError, "must hold numbers"),
         ({"kmaps": []}, TypeError, "kmaps must be a dict"),
-        ({"channel_names": ["x"]}, ValueError, "must be 2 strings"),
+        ({"channel_names": ["x"]}, ValueError, "must be 2 names"),
         ({"grid": 0.5}, TypeError, "must be a VoxelGrid"),
         ({"grid": sb.VoxelGrid(1)}, ValueError, "grid has 3 axes"),
     ],
