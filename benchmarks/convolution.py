@@ -4,6 +4,7 @@
 show what moving part of a norm into the convolution saves in inference, and could in training.
 """
 
+import os
 from collections.abc import Callable
 from functools import partial
 from itertools import product
@@ -120,6 +121,9 @@ def _layers(layers: list[Layer]) -> None:
 
 
 def _rates(layers: list[Layer]) -> None:
+    # On a processor newer than itself, OpenBLAS falls back to AVX2, and so to half of the rate.
+    if {"X86_V4", "AVX512_SKX"} & set(np.show_config("dicts")["SIMD Extensions"].get("found", ())):
+        os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
     dense = {name: partial(gemm_trial, name) for name in ("numpy", "torch")}
     ours = partial(module_trial, "sparsebn", threads(), mapped=True)
     with Race({"sparsebn": ours, **dense}) as race:

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn import core
 from sparsebn.backends.cpu.activations import FORMULAS, Function
 from sparsebn.backends.cpu.coefficients import CENTRE, INTERCEPT, LINE_ROWS, SLOPE, along, fit_line
 from sparsebn.backends.cpu.walk import walk_for
-from sparsebn.backends.interface import Activation, Parameters
+from sparsebn.backends.interface import Activation
 from sparsebn.jit import (
     LANES,
     LOOKAHEAD,
@@ -45,10 +44,9 @@ class Finish(NamedTuple):
         terms[SLOPE], terms[_BIAS] = 1, 0 if bias is None else bias
         return cls(terms)
 
-    def with_norm(self, parameters: Parameters, epsilon: float) -> Self | None:
-        """Followed by a norm, or None if its coefficients need a wider dtype than the sums have."""
+    def with_norm(self, table: NDArray[np.float64]) -> Self | None:
+        """Followed by the norm that made `table`, or None if that needs a wider dtype."""
         terms = self.terms.copy()
-        table = core.forward(terms[:0], -1, parameters, epsilon, None)[2].table
         return self._replace(terms=terms) if _fit[terms.dtype](table, terms) else None
 
     @property

@@ -32,7 +32,7 @@ class Geometry(NamedTuple):
         submanifold: bool,
     ) -> Self:
         """A submanifold kernel is centred on tap `kernel // 2`, whatever the padding."""
-        kernel = per_axis(kernel, "the kernel size", axes, 1)
+        kernel = per_axis(kernel, "kernel_size", axes, 1)
         stride = per_axis(stride, "stride", axes, 1)
         padding = per_axis(padding, "padding", axes, 0)
         dilation = per_axis(dilation, "dilation", axes, 1)

@@ -47,7 +47,6 @@ from sparsebn.jit import (
 
 _PANEL = 4 * LANES  # The most channels that the widest registers' tile holds.
 _DEPTH = 128  # The rows of a right factor. With a panel's width, they fit the first cache.
-_BATCH = 64  # The pairs that a weight's gradient takes at a time, while it requests the next ones.
 _AHEAD = 3 * TILE_ROWS  # Rows lie anywhere in memory, so each is requested this many pairs early.
 _BLOCK_ROWS = 1024
 _MIN_BLOCK_ROWS = 128
@@ -243,8 +242,8 @@ def _correlate(
     partials: Values,
     out: Values,
 ) -> None:
-    floats = zeros(work, crew.threads * (_BATCH + sizes.source_channels), _PANEL)
-    lists = zeros(np.int64, crew.threads + 1, max(_BATCH, sizes.source_channels) + LANES)
+    floats = zeros(work, crew.threads * (_DEPTH + sizes.source_channels), _PANEL)
+    lists = zeros(np.int64, crew.threads + 1, max(_DEPTH, sizes.source_channels) + LANES)
     for channel in range(sizes.source_channels):
         lists[crew.threads, channel] = channel
     routes, operands = (places, spans, source_rows, target_rows), (source, target, partials)
@@ -265,8 +264,8 @@ def _correlate_block(
     places, spans, source_rows, target_rows = routes
     source, target, partials = operands
     height = sizes.source_channels
-    factor = row_values(floats, worker * (_BATCH + height))
-    sums = row_values(floats, worker * (_BATCH + height) + _BATCH)
+    factor = row_values(floats, worker * (_DEPTH + height))
+    sums = row_values(floats, worker * (_DEPTH + height) + _DEPTH)
     starts, channels = lists[worker], lists[len(lists) - 1]
     column, columns, width = _panel(sizes, item % sizes.panels)
     block, tap = divmod(item // sizes.panels, len(spans))
@@ -276,9 +275,11 @@ def _correlate_block(
     stop = first_at_least(target_places, first, stop, (block + 1) * sizes.block_rows)
 
     _clear(sums, height * width)
-    per_tile = _pieces(_BATCH, _pieces(height, TILE_ROWS))
-    for pair in range(first, stop, _BATCH):
-        depth = min(_BATCH, stop - pair)
+    # While one batch of pairs is multiplied, the rows of the next are requested, a few at a time.
+    batch = _DEPTH if height >= _DEPTH else _DEPTH // 2
+    per_tile = _pieces(batch, _pieces(height, TILE_ROWS))
+    for pair in range(first, stop, batch):
+        depth = min(batch, stop - pair)
         for each in range(depth):
             at = np.uintp(pair + each)
             starts[each] = source_rows[np.uintp(source_places[at])] * height
@@ -292,7 +293,8 @@ def _correlate_block(
             until = min(stop, coming + per_tile)
             for each in range(coming, until):
                 at = np.uintp(each)
-                _request(source, source_rows[np.uintp(source_places[at])] * height, height)
+                if column == 0:  # Later panels find these rows in the cache.
+                    _request(source, source_rows[np.uintp(source_places[at])] * height, height)
                 start = target_rows[np.uintp(target_places[at])] * sizes.target_channels + column
                 _request(target, start, columns)
             coming = until

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsebn.backends.cpu.memory import MIN_HUGE_BYTES, ask_for_huge_pages
 from sparsebn.conv import products
 from sparsebn.conv.finishing import Finish, Floats
 from sparsebn.conv.pairing import Routes
@@ -28,6 +29,8 @@ def convolve_untracked(routes: Routes, features: Tensor, taps: Tensor, finish: F
     if taps.stride(1) != 1 and taps.stride(2) != 1:
         taps = taps.contiguous()
     out = taps.new_empty(len(routes.target_rows), taps.shape[2])
+    if out.nbytes >= MIN_HUGE_BYTES:
+        ask_for_huge_pages(out.data_ptr(), out.nbytes)
     operands = _packed(features, taps), _viewed(taps), finish, _viewed(out)
     products.convolve(routes, *operands, torch.get_num_threads())
     return out

@@ -10,15 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparsebn import core
 from sparsebn.conv.finishing import Finish
 from sparsebn.conv.geometry import Geometry, PerAxis, per_axis
 from sparsebn.conv.kernel_map import Indices, KernelMap, map_for, routes_of
 from sparsebn.conv.pairing import Routes
-from sparsebn.core.arguments import checked_count
+from sparsebn.core.arguments import checked_count, checked_flag
 from sparsebn.dtypes import precision_of
 from sparsebn.spconv.autograd import convolve, convolve_untracked, finish_of
 from sparsebn.spconv.modules import SparseModule
-from sparsebn.spconv.tensor import SparseConvTensor, check_on_cpu, features_beside, sites_of
+from sparsebn.spconv.tensor import (
+    SparseConvTensor,
+    check_on_cpu,
+    check_sparse,
+    features_beside,
+    sites_of,
+)
 from sparsebn.torch.fusion import is_plain_norm, plain_activation
 from sparsebn.torch_internals import has_global_hooks, is_called_plainly
 
@@ -113,13 +120,16 @@ class SparseConvolution(SparseModule):
         self.padding = list(per_axis(padding, "padding", ndim, 0))
         self.dilation = list(per_axis(dilation, "dilation", ndim, 1))
         self.output_padding = list(per_axis(output_padding, "output_padding", ndim, 0))
-        if groups != 1 or transposed or any(self.output_padding):
+        self.groups = checked_count(groups, "groups")
+        self.transposed = checked_flag(transposed, "transposed")
+        if self.groups != 1 or self.transposed or any(self.output_padding):
             raise ValueError("groups, transposed and output_padding must keep their defaults")
         if not isinstance(indice_key, Hashable):
             raise TypeError(f"indice_key must be a str, not {type(indice_key).__name__}")
-        self.groups, self.subm, self.transposed, self.inverse = groups, subm, transposed, inverse
-        self.indice_key, self.record_voxel_count = indice_key, record_voxel_count
-        self.algo, self.fp32_accum = algo or ConvAlgo.Native, fp32_accum
+        self.subm, self.inverse = checked_flag(subm, "subm"), checked_flag(inverse, "inverse")
+        self.record_voxel_count = checked_flag(record_voxel_count, "record_voxel_count")
+        self.indice_key, self.fp32_accum = indice_key, fp32_accum
+        self.algo = ConvAlgo.Native if algo is None else algo
         self.conv1x1 = prod(self.kernel_size) == 1 and (subm or prod(self.stride) == 1)
         if self.conv1x1 and not subm and any(self.padding):
             raise ValueError(f"padding is {padding}, but must be 0 for a kernel and stride of 1")
@@ -129,8 +139,8 @@ class SparseConvolution(SparseModule):
             self.register_load_state_dict_pre_hook(_count_from_zero)  # type: ignore[no-untyped-call]
         self.weight_shape = [self.out_channels, *self.kernel_size, self.in_channels]
         self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
-        offset = nn.Parameter(self.weight.new_empty(out_channels)) if bias else None
-        self.register_parameter("bias", offset)
+        offset = nn.Parameter(self.weight.new_empty(self.out_channels))
+        self.register_parameter("bias", offset if checked_flag(bias, "bias") else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -195,9 +205,7 @@ class SparseConvolution(SparseModule):
         addend: SparseConvTensor | None,
         following: deque[nn.Module] | None = None,
     ) -> SparseConvTensor:
-        if not isinstance(x, SparseConvTensor):
-            kind = f"{type(x).__module__}.{type(x).__name__}"
-            raise TypeError(f"input must be a sparsebn.spconv.SparseConvTensor, not {kind}")
+        check_sparse(x, "input")
         indices, shape = sites_of(x)
         if len(shape) != 1 + self.ndim or x.features.shape[1] != self.in_channels:
             raise ValueError(
@@ -209,13 +217,19 @@ class SparseConvolution(SparseModule):
         y = x.shadow_copy()
         routes = self._move(y, indices, shape)
         if following:
-            finish = _absorb(following, finish_of(taps, bias))
+            finish = _absorb(following, taps, bias)
             features = convolve_untracked(routes, x.features, taps, finish)
         else:
             features = convolve(routes, x.features, taps, bias)
         if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
             dtype = torch.get_autocast_dtype("cpu")
         if addend is not None:
+            check_sparse(addend, "add_input")
+            if addend.features.shape != features.shape:
+                raise ValueError(
+                    f"add_input has features of shape {tuple(addend.features.shape)}, "
+                    f"but the output has {tuple(features.shape)}"
+                )
             features = features + features_beside(y, addend, "add_input")
         return y.replace_feature(features.to(dtype))
 
@@ -276,8 +290,9 @@ class SparseConvolution(SparseModule):
         return kmap
 
 
-def _absorb(following: deque[nn.Module], finish: Finish) -> Finish:
+def _absorb(following: deque[nn.Module], taps: Tensor, bias: Tensor | None) -> Finish:
     """Take a norm in eval mode and an activation from the front, as far as they are there."""
+    finish = finish_of(taps, bias)
     norm: Any = following[0]
     if type(norm) is nn.Identity and is_called_plainly(norm):  # Where `fold` has been.
         following.popleft()
@@ -285,7 +300,9 @@ def _absorb(following: deque[nn.Module], finish: Finish) -> Finish:
         parameters = norm.running_mean, norm.running_var, norm.weight, norm.bias
         if norm.training or parameters[0] is None:
             return finish
-        if (normalized := finish.with_norm(parameters, norm.eps)) is None:
+        no_rows = taps.new_empty(0, taps.shape[2])
+        table = core.forward(no_rows, -1, parameters, norm.eps, None)[2].table
+        if (normalized := finish.with_norm(np.asarray(table))) is None:
             return finish
         finish = normalized
         following.popleft()

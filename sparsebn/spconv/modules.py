@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sparsebn.spconv.tensor import SparseConvTensor
+from sparsebn.spconv.tensor import SparseConvTensor, check_sparse
 from sparsebn.torch.fusion import run_modules
 from sparsebn.torch_internals import children_of
 
@@ -81,7 +81,7 @@ class SparseSequential(SparseModule):
         for name, module in [*(args[0].items() if named else enumerate(args)), *kwargs.items()]:
             if str(name) in children_of(self):
                 raise ValueError(f"two modules are named {name!r}")
-            self.add_module(str(name), module)
+            self.add(module, str(name))
 
     def add(self, module: nn.Module, name: str | None = None) -> None:
         """Append a module.
@@ -99,6 +99,8 @@ class SparseSequential(SparseModule):
         >>> block[0]
         ReLU()
         """
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
         if name is None:
             name = str(len(self))
             if name in children_of(self):
@@ -151,4 +153,5 @@ class ToDense(SparseModule):
     """
 
     def forward(self, x: SparseConvTensor) -> Tensor:
+        check_sparse(x, "x")
         return x.dense()

@@ -201,6 +201,12 @@ def features_beside(x: SparseConvTensor, other: Any, role: str) -> Any:
     return other.features
 
 
+def check_sparse(x: Any, role: str) -> None:
+    if not isinstance(x, SparseConvTensor):
+        kind = f"{type(x).__module__}.{type(x).__name__}"
+        raise TypeError(f"{role} must be a sparsebn.spconv.SparseConvTensor, not {kind}")
+
+
 def check_on_cpu(**tensors: Tensor | None) -> None:
     for role, tensor in tensors.items():
         if tensor is not None and not tensor.is_cpu:
@@ -213,6 +219,8 @@ def check_on_cpu(**tensors: Tensor | None) -> None:
 def _checked_matrix(tensor: Any, role: str, shape: str) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{role} must be a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{role} has the layout {tensor.layout}, but must be a dense tensor")
     if tensor.ndim != 2:
         raise ValueError(f"{role} has shape {tuple(tensor.shape)}, but must be {shape}")
     return tensor
@@ -226,7 +234,7 @@ def _checked_shape(batch_size: Any, spatial_shape: Any, indices: Tensor) -> tupl
         shape = index(batch_size), *map(int, spatial_shape)
     except (TypeError, ValueError, OverflowError):
         shape = ()
-    if axes < 1 or len(shape) != 1 + axes or min(shape) < 0:
+    if axes < 1 or len(shape) != 1 + axes or not all(0 <= size < 2**62 for size in shape):
         raise ValueError(
             f"batch_size is {batch_size!r} and spatial_shape is {spatial_shape!r}, but indices of "
             f"shape {tuple(indices.shape)} need a count of clouds and {axes} sizes"

@@ -146,3 +146,12 @@ def test_the_example_learns_to_label_a_real_scan(clouds):
     """
     guessing, learned = map(float, re.findall(r"([\d.]+)%", run_python(code)))
     assert learned > guessing + 20
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_inference_rounds_once_for_the_whole_block(dtype):
+    narrow, x = block(nn.GELU()).to(dtype).eval(), draw_tensor(300, dtype=dtype)
+    wide = copy.deepcopy(narrow).float()
+    with torch.no_grad():
+        expected = wide(x.replace_feature(x.features.float())).features.to(dtype)
+        torch.testing.assert_close(narrow(x).features, expected, rtol=0, atol=0)
