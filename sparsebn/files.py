@@ -34,6 +34,18 @@ def check_writable(path: PathLike, overwrite: bool) -> None:
         raise FileExistsError(errno.EEXIST, "The file exists, and overwrite=True is not set", name)
     if not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, "The file is read-only", name)
+    if os.name == "nt" and _is_held(target.resolve()):
+        cause = "The file is open in a program, or may not be replaced"
+        raise PermissionError(errno.EACCES, cause, name)
+
+
+def _is_held(file: Path) -> bool:
+    """Windows replaces no file that is open, and will not even give it the name that it has."""
+    try:
+        file.rename(file)
+    except PermissionError:
+        return True
+    return False
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from sparsebn.testing import reference_batch_norm
 
 ROOT = Path(__file__).parents[1]
 CLOUDS = Path(os.environ.get("SPARSEBN_CLOUDS", ROOT.parent / "shared" / "clouds"))
+WINDOWS = os.name == "nt"
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
 KINDS = os.environ.get("SPARSEBN_TEST_ARRAYS", "numpy,cpu").split(",")
 

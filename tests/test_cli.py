@@ -5,14 +5,14 @@ import signal
 import subprocess
 import sys
 import tracemalloc
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
 
 import sparsebn as sb
-from sparsebn.cli import main
-from tests.support import ROOT, assert_close, assert_same, draw, run_python
+from sparsebn.cli import main, paths
+from tests.support import ROOT, WINDOWS, assert_close, assert_same, draw, run_python
 
 
 def test_with_no_file_it_runs_on_a_simulated_scan():
@@ -94,6 +94,30 @@ def test_each_tile_gets_the_statistics_of_all(survey, capsys):
     assert main(["tiles/east", "-o", "out/east"]) == 1
     assert "pass --overwrite" in capsys.readouterr().err
     assert main(["tiles/east", "-o", "out/east", "--overwrite"]) == 0
+
+
+def test_only_on_windows_the_command_expands_wildcards(survey, capsys):
+    Path("tiles").rename("[2024]")
+    Path("[2024]/.t.npy").touch()
+    assert main(["[2024]/*.?py", "[2024]/*/t.npy", "-o", "out"]) == (0 if WINDOWS else 1)
+    assert (
+        sorted(Path("out").rglob("*.npz")) == [Path("out/east/t.npz"), Path("out/t.npz")] * WINDOWS
+    )
+    assert main(["*.laz"]) == 1
+    assert re.search(r"No such file.*\*\.laz", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "outputs"),
+    [
+        (["C:/a/t.laz", "c:/A/b/u.laz"], ["t.laz", "b/u.laz"]),
+        (["C:/a/t.laz", "D:/a/t.laz", "D:/a/b/u.laz"], ["C/t.laz", "D/t.laz", "D/b/u.laz"]),
+        (["C:/a/t.laz", "//host/share/t.laz"], ["C/t.laz", "host/share/t.laz"]),
+    ],
+)
+def test_tiles_on_several_drives_get_a_folder_for_each(tiles, outputs):
+    relative = paths.below_common_folder(list(map(PureWindowsPath, tiles)))
+    assert [path.as_posix() for path in relative] == outputs
 
 
 def test_saved_statistics_apply_to_new_tiles(survey, capsys):

@@ -2,11 +2,12 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack, nullcontext
 
 import pytest
 
 from sparsebn.files import replacing
-from tests.support import ROOT
+from tests.support import ROOT, WINDOWS
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files and signals")
 
@@ -25,6 +26,20 @@ def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
     with pytest.raises(FileExistsError), replacing(path := tmp_path / "tile", overwrite=False):
         path.write_bytes(b"theirs")
     assert (os.listdir(tmp_path), path.read_bytes()) == (["tile"], b"theirs")
+
+
+@pytest.mark.parametrize("opened", ["before", "meanwhile"])
+def test_an_open_file_is_replaced_or_named_as_the_cause(tmp_path, opened):
+    (path := tmp_path / "tile").write_bytes(b"old")
+    refused = pytest.raises(PermissionError, match=r"is open.*tile") if WINDOWS else nullcontext()
+    with ExitStack() as readers, refused:
+        if opened == "before":
+            readers.enter_context(path.open("rb"))
+        with replacing(path, overwrite=True) as file:
+            assert not WINDOWS or opened == "meanwhile", "the content was made for nothing"
+            readers.enter_context(path.open("rb"))
+            file.write(b"new")
+    assert (os.listdir(tmp_path), path.read_bytes()) == (["tile"], b"old" if WINDOWS else b"new")
 
 
 @posix_only

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -118,7 +119,7 @@ def test_a_flipped_bit_in_an_arrays_header_is_never_read_as_other_values(tmp_pat
                 sb.load(path)
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux's memory limit")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory limit")
 def test_under_a_memory_limit_an_intact_file_is_not_called_damaged(tmp_path):
     sb.save(path := tmp_path / "x.npz", sb.SparseCOO([[0]], np.zeros((1, 20_000_000), np.float32)))
     code = f"""

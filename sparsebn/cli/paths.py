@@ -1,11 +1,14 @@
 """Which files the command reads, and where each result goes. What can fail early does so here."""
 
+import errno
+import glob
 import os
 import re
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
+from itertools import chain
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 import sparsebn as sb
@@ -31,7 +34,7 @@ class Outputs(NamedTuple):
 def find_tiles(options: Namespace) -> list[Path]:
     """The files named, and the point clouds under the folders named, each once."""
     tiles: dict[str, Path] = {}
-    for path in options.inputs:
+    for path in chain.from_iterable(map(_expanded, options.inputs)):
         if not path.is_dir():
             path.stat()
             if path.suffix.lower() not in READERS:
@@ -80,6 +83,28 @@ def plan_outputs(tiles: list[Path], options: Namespace) -> Outputs:
     return outputs
 
 
+def below_common_folder(files: Sequence[PurePath]) -> list[PurePath]:
+    """Absolute paths, from the folder that they share. Windows's drives share none."""
+    roots: dict[PurePath, PurePath] = {}
+    for file in files:
+        root = roots.get(drive := file.parents[-1], file.parent)
+        roots[drive] = next(folder for folder in (root, *root.parents) if folder in file.parents)
+    relative = [file.relative_to(roots[file.parents[-1]]) for file in files]
+    if len(roots) == 1:
+        return relative
+    drives = (re.findall(r"\w[^\\:]*", file.drive) for file in files)
+    return [PurePath(*drive, *path.parts) for drive, path in zip(drives, relative, strict=True)]
+
+
+def _expanded(path: Path) -> list[Path]:
+    """Windows's shells leave * and ? to the program, and no file's name holds them there."""
+    if os.name != "nt" or not {"*", "?"} & set(str(path.relative_to(path.anchor))):
+        return [path]
+    if matches := glob.glob(str(path).replace("[", "[[]")):
+        return sorted(map(Path, matches))
+    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+
+
 def _clouds_under(folder: Path, output: Path | None) -> list[Path]:
     def fail(error: OSError) -> None:
         raise error
@@ -120,9 +145,7 @@ def _is_prose(path: Path) -> bool:
 
 def _named_like(tiles: Sequence[Path], folder: Path, suffix: str) -> dict[Path, Path]:
     """One file for each tile, in subfolders as the tiles are, and never the same one twice."""
-    absolute = [Path(os.path.abspath(tile)) for tile in tiles]
-    root = os.path.commonpath([tile.parent for tile in absolute])
-    relative = [tile.relative_to(root) for tile in absolute]
+    relative = below_common_folder([Path(os.path.abspath(tile)) for tile in tiles])
     stems = [str(path.with_suffix("")) for path in relative]
     sharing = Counter(map(str.casefold, stems))
     outputs = [

@@ -175,6 +175,18 @@ def test_truncation_and_false_counts_are_refused_in_little_memory(tmp_path, writ
     assert peak < 5e6
 
 
+@pytest.mark.parametrize(("write", "encoding"), FILES)
+def test_neither_a_cloud_nor_a_traceback_keeps_its_file_open(tmp_path, write, encoding):
+    """Windows would not let the file be corrected, and a notebook keeps its last traceback."""
+    path = tmp_path / f"points.{write.__name__}"
+    cloud = read(tmp_path, path.name, write(encoding))
+    with pytest.raises(ValueError, match="columns") as kept:
+        sb.read_points(path, columns=list("abcdefghijk"))
+    path.write_bytes(b"")
+    path.unlink()
+    assert (cloud.xyz.tolist(), kept.tb is None) == (XYZ, False)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(("write", "encoding"), [*FILES, (None, "")])
 def test_a_mutated_file_is_read_or_refused(tmp_path, write, encoding):

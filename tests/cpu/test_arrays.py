@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import sparsebn as sb
-from tests.support import assert_same, check_exact, draw
+from tests.support import WINDOWS, assert_same, check_exact, draw
 
 X = draw((50, 6)).astype(np.float32)
 
@@ -84,6 +84,7 @@ def test_a_large_output_is_reused_only_once_no_view_of_it_is_left():
     assert_same(again[:3].T, expected)
 
 
+@pytest.mark.skipif(WINDOWS, reason="needs pages that take no memory")
 def test_more_than_2_to_the_31_elements():
     # Untouched private pages read as zeros and take no memory.
     rows = 2**29 + 8

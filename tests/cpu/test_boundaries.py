@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import sparsebn as sb
 from sparsebn.backends.cpu.strips import CACHE_BYTES
 from sparsebn.testing import reference_batch_norm
-from tests.support import assert_same, check_exact, draw, draw_parameters, run_python
+from tests.support import WINDOWS, assert_same, check_exact, draw, draw_parameters, run_python
 
 
 def near(*edges):
@@ -43,14 +43,22 @@ def test_shapes_around_vectors_strips_and_chunks(shape, dtype, offset, is_test, 
     check_exact(x, mean + offset, variance, scale, bias, is_test, y_grad=y_grad, **options)
 
 
+def forbid(address, size):
+    pages = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    if WINDOWS:
+        no_access, before = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(*pages, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(*pages, 0) == 0
+
+
 def fenced(array, at_end):
     """A copy that touches an unreadable page, so that one stray byte is a crash."""
     page = mmap.PAGESIZE
     size = -(-array.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for offset in (0, page + size):
-        address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+        forbid(memory.ctypes.data + offset, page)
     copy = np.ndarray(array.shape, array.dtype, memory, page + at_end * (size - array.nbytes))
     copy[...] = array
     return copy
