@@ -179,7 +179,29 @@ def test_a_damaged_entry_is_replaced(folder, spoil):
     (entry,) = folder.iterdir()
     entry.write_bytes(spoil(entry.read_bytes()))
     assert [run_anew(doubled, (), 4) for _ in range(2)] == [(8, "compiled"), (8, "loaded")]
-    assert len(entry.name) < 64
+
+
+def test_a_long_name_leaves_room_in_windowss_260_characters(folder):
+    function = adding(1)
+    function.__name__ = function.__qualname__ = "long" * 80
+    assert [run_anew(function, (), 5.0) for _ in range(2)] == [(6, "compiled"), (6, "loaded")]
+    assert [len(entry.name) for entry in folder.iterdir()] == [60]
+
+
+def test_an_entry_that_is_open_costs_at_most_a_compilation(folder, monkeypatch):
+    """Windows neither replaces nor deletes it."""
+    run_anew(doubled, (), 4)
+    (entry,) = folder.iterdir()
+    entry.write_bytes(b"damaged")
+    monkeypatch.setattr(cache, "_MAX_BYTES", 0)
+    with entry.open("rb"):
+        assert run_anew(doubled, (), 4) == (8, "compiled")
+    assert list(folder.iterdir()) == [entry]
+
+
+def test_a_folder_whose_path_is_too_long_is_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_folders", lambda: [tmp_path / ("long" * 80), tmp_path])
+    assert [run_anew(doubled, (), 4) for _ in range(2)] == [(8, "compiled"), (8, "loaded")]
 
 
 def test_an_entry_under_another_name_is_not_used(folder):

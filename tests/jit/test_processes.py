@@ -25,7 +25,6 @@ def layer(request):
     return environment_for(request.param, 3)
 
 
-@linux_only
 def test_thread_counts_python_threads_and_forks_give_the_same_bits(layer):
     code = """
 import numba
@@ -36,9 +35,10 @@ for threads in (1, 2, 3):
     assert step() == expected
 with ThreadPoolExecutor(8) as pool:
     assert all(pool.map(lambda _: step() == expected, range(24)))
-if (child := os.fork()) == 0:
-    os._exit(step() != expected)
-assert os.waitpid(child, 0)[1] == 0
+if hasattr(os, "fork"):
+    if (child := os.fork()) == 0:
+        os._exit(step() != expected)
+    assert os.waitpid(child, 0)[1] == 0
 assert step() == expected
 print(numba.threading_layer())
 """
