@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sparsebn.backends import is_tensor
+from sparsebn.backends import NUMPY, is_tensor
 from sparsebn.coo.casting import as_dtype, as_float64
-from sparsebn.dtypes import precision_of
+from sparsebn.dtypes import is_real, precision_of
 from sparsebn.functional import batch_norm
 from sparsebn.hints import Dense
 from sparsebn.layer import BatchNorm
@@ -48,7 +48,7 @@ def fold_batch_norm(
            [3.]]), array([-1.5]))
     """
     mean, variance, scale, shift, epsilon = _inference_parameters(bn)
-    weight = weight.detach() if is_tensor(weight) else np.asarray(weight)
+    weight = weight.detach() if is_tensor(weight) else NUMPY.adopt(weight, "weight")
     precision_of(weight.dtype, "weight")
     shape, channels = tuple(weight.shape), len(mean)
     native = isinstance(bn, BatchNorm) and not is_tensor(weight)
@@ -61,10 +61,10 @@ def fold_batch_norm(
     rows = weight.reshape(blocks).swapaxes(0, 1).reshape(blocks[1], channels, blocks[3])
     rows = batch_norm(rows, zeros, variance, scale, data_layout="NCL", **frozen).y
     folded = rows.reshape(blocks[1], groups, *blocks[2:]).swapaxes(0, 1).reshape(shape)
-    row = as_float64(zeros if bias is None else bias)
-    if row.shape != zeros.shape:
-        raise ValueError(f"bias has shape {row.shape}, but bn has {channels} channels")
-    row = batch_norm(row[None], mean, variance, scale, shift, **frozen).y[0]
+    row = zeros if bias is None else bias if is_tensor(bias) else NUMPY.adopt(bias, "bias")
+    if not is_real(row.dtype) or row.shape != zeros.shape:
+        raise ValueError(f"bias must be {channels} numbers, not {row.dtype} {tuple(row.shape)}")
+    row = batch_norm(as_float64(row)[None], mean, variance, scale, shift, **frozen).y[0]
     return folded, folded.new_tensor(row) if is_tensor(folded) else as_dtype(row, folded.dtype)
 
 

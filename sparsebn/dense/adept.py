@@ -2,13 +2,15 @@
 
 from typing import Any
 
-import numpy as np
-
 from sparsebn import core
 from sparsebn.backends import backend_for
 from sparsebn.backends.tables import USED_MEAN, USED_VARIANCE
-from sparsebn.core.arguments import checked_flag, pytorch_update
+from sparsebn.core.arguments import PYTORCH, checked_flag, pytorch_update
 from sparsebn.hints import Dense
+
+_BACKWARD = PYTORCH._replace(
+    mean="save_mean", variance="save_var", y_grad="out_grad", x_grad="in_grad"
+)
 
 
 def batchnorm2d_fwd(
@@ -46,13 +48,16 @@ def batchnorm2d_fwd(
 
     Examples
     --------
+    >>> import numpy as np
     >>> x = np.array([1.0, 5.0]).reshape(1, 1, 1, 2)
     >>> batchnorm2d_fwd(x, None, None, None, None, 0.0, 0.1, True)
     (array([[[[-1.,  1.]]]]), array([3.]), array([4.]))
     """
     update, is_train = pytorch_update(momentum), checked_flag(is_train, "is_train")
     parameters = running_mean, running_var, weight, bias
-    y, report, _ = core.forward(_image(input), 1, parameters, eps, update if is_train else None)
+    y, report, _ = core.forward(
+        _image(input), 1, parameters, eps, update if is_train else None, roles=PYTORCH
+    )
     release = backend_for(y).release
     return y, release(report[USED_MEAN]), release(report[USED_VARIANCE])
 
@@ -91,6 +96,7 @@ def batchnorm2d_bwd(
 
     Examples
     --------
+    >>> import numpy as np
     >>> x = np.array([1.0, 5.0]).reshape(1, 1, 1, 2)
     >>> _, *saved = batchnorm2d_fwd(x, None, None, None, None, 0.0, 0.1, True)
     >>> batchnorm2d_bwd(np.empty_like(x), x, x, None, *saved, 0.0)
@@ -99,12 +105,13 @@ def batchnorm2d_bwd(
     is_train = checked_flag(is_train, "is_train")
     if in_grad is None:
         raise TypeError("in_grad is written to, so it must be an array, not None")
-    reserve = core.restore(_image(input), 1, save_mean, save_var, weight, eps, is_train)
-    gradients = core.backward(input, out_grad, reserve, out=in_grad)
+    reserve = core.restore(_image(input), 1, save_mean, save_var, weight, eps, is_train, _BACKWARD)
+    gradients = core.backward(input, out_grad, reserve, out=in_grad, roles=_BACKWARD)
     return gradients.scale_grad, gradients.bias_grad
 
 
 def _image(input: Any) -> Any:
-    if np.ndim(input) != 4:
-        raise ValueError(f"input has shape {tuple(np.shape(input))}, but must be (N, C, H, W)")
+    shape = tuple(backend_for(input).adopt(input, "input").shape)
+    if len(shape) != 4:
+        raise ValueError(f"input has shape {shape}, but must be (N, C, H, W)")
     return input

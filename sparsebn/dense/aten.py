@@ -1,14 +1,18 @@
 """ATen's `native_batch_norm` and its backward."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
+
+import numpy as np
 
 from sparsebn import core
 from sparsebn.backends import backend_for, is_tensor
 from sparsebn.backends.tables import USED_INVSTD, USED_MEAN
-from sparsebn.core.arguments import checked_flag, pytorch_update
+from sparsebn.core.arguments import PYTORCH, checked_flag, pytorch_update
 from sparsebn.hints import Dense
+
+_SAVED = PYTORCH._replace(mean="save_mean", variance="save_invstd")
 
 
 def native_batch_norm(
@@ -50,7 +54,6 @@ def native_batch_norm(
 
     Examples
     --------
-    >>> import numpy as np
     >>> native_batch_norm(np.array([[1.0], [5.0]]), None, None, None, None, True, 0.1, 0.0)
     (array([[-1.],
            [ 1.]]), array([3.]), array([0.5]))
@@ -59,7 +62,9 @@ def native_batch_norm(
     parameters = running_mean, running_var, weight, bias
     if out is None and is_tensor(input) and _transforms().is_transformed():
         return _transforms().native_batch_norm(input, parameters, training, momentum, eps)  # type: ignore[no-any-return]
-    y, report, _ = core.forward(input, 1, parameters, eps, update if training else None, out=out)
+    y, report, _ = core.forward(
+        input, 1, parameters, eps, update if training else None, out=out, roles=PYTORCH
+    )
     release = backend_for(y).release
     return y, release(report[USED_MEAN]), release(report[USED_INVSTD])
 
@@ -100,22 +105,26 @@ def native_batch_norm_backward(
 
     Examples
     --------
-    >>> import numpy as np
     >>> x = np.array([[1.0], [5.0]])
     >>> _, *saved = native_batch_norm(x, None, None, None, None, True, 0.1, 0.0)
     >>> native_batch_norm_backward(x, x, None, None, None, *saved, True, 0.0, (False, True, True))
     (None, array([4.]), array([6.]))
     """
-    if not isinstance(output_mask, Sized) or len(output_mask) != 3:
+    if not isinstance(output_mask, Sequence | np.ndarray) or len(output_mask) != 3:
         raise ValueError(f"output_mask is {output_mask}, but must have three entries")
     train = checked_flag(train, "train")
     if train or running_mean is None:
-        reserve = core.restore(input, 1, save_mean, save_invstd, weight, None, train)
+        reserve = core.restore(input, 1, save_mean, save_invstd, weight, None, train, _SAVED)
     else:
-        reserve = core.restore(input, 1, running_mean, running_var, weight, eps, False)
-    for_input, for_weight, for_bias = output_mask
+        reserve = core.restore(input, 1, running_mean, running_var, weight, eps, False, PYTORCH)
+    for_input, for_weight, for_bias = (checked_flag(flag, "output_mask") for flag in output_mask)
     x_grad, weight_grad, bias_grad, _ = core.backward(
-        input, grad_out, reserve, for_input=for_input, for_parameters=for_weight or for_bias
+        input,
+        grad_out,
+        reserve,
+        for_input=for_input,
+        for_parameters=for_weight or for_bias,
+        roles=PYTORCH,
     )
     return x_grad, weight_grad if for_weight else None, bias_grad if for_bias else None
 

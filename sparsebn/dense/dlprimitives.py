@@ -50,7 +50,7 @@ class BatchNormConfig:
         whole = isinstance(self.features, Integral) and not isinstance(self.features, bool)
         if not whole or not (self.features == -1 or self.features > 0):
             raise ValueError(f"features is {self.features!r}, but must be a count or -1")
-        checked_epsilon(self.eps)
+        checked_epsilon(self.eps, "eps")
         checked_momentum(self.momentum)
         for name in ("affine", "use_global_stats"):
             if not isinstance(getattr(self, name), bool | np.bool_):
@@ -76,12 +76,15 @@ class BatchNormConfig:
         """
         if isinstance(source, str):
             source = source.encode()  # As bytes, json accepts a byte-order mark.
-        options = json.loads(source) if isinstance(source, bytes) else source
+        try:
+            options = json.loads(source) if isinstance(source, bytes) else source
+        except ValueError as error:
+            raise ValueError(f"source is not JSON: {error}") from None
         if not isinstance(options, Mapping):
-            raise TypeError(f"the configuration must be a JSON object, not {options!r}")
+            raise TypeError(f"source must be a JSON object, not {options!r}")
         known = [field.name for field in fields(cls)]
         if unknown := [key for key in options if key not in known]:
-            raise ValueError(f"the configuration has unknown keys {unknown}; it may have {known}")
+            raise ValueError(f"source has unknown keys {unknown}; it may have {known}")
         return cls(**options)
 
 
@@ -171,7 +174,9 @@ class BatchNormOperator:
         >>> BatchNormOperator().forward(np.ones((2, 3))).shape
         (2, 3)
         """
-        parameters = self.parameters or self._initial_parameters((*np.shape(x), 1, 1)[1])
+        parameters = self.parameters or self._initial_parameters(
+            (*backend_for(x).adopt(x, "x").shape, 1, 1)[1]
+        )
         if is_tensor(x) and not x.is_cpu:
             as_tensor = require("torch", "torch").as_tensor
             parameters = [as_tensor(vector, device=x.device) for vector in parameters]

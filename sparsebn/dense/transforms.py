@@ -16,6 +16,6 @@ def native_batch_norm(
     if training:
         return torch.native_batch_norm(x, weight, bias, mean, variance, True, momentum, eps)
     if mean is None or variance is None:  # ATen would crash.
-        raise ValueError("running statistics were asked for, but mean and variance are None")
+        raise ValueError("running statistics were asked for, but running_mean is None")
     y, _, _ = torch.native_batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
     return y, mean.clone(), (variance + eps).rsqrt()

@@ -8,6 +8,9 @@ import paddle
 from sparsebn import core
 from sparsebn.backends.interface import Array, Reserve, Update
 from sparsebn.coo import same_indices
+from sparsebn.core.arguments import Roles
+
+_ROLES = Roles("input", "_mean", "_variance", "weight")
 
 Settings = tuple[Any, Any, float, Update | None]
 """(running mean, running variance, epsilon, update). Without an update the first two are used."""
@@ -24,7 +27,9 @@ def _forward(x: Any, weight: Any, bias: Any, settings: Settings) -> tuple[Any, A
     mean, variance, epsilon, update = settings
     parameters = _view(mean), _view(variance), _view(weight), _view(bias)
     values, y = _view(x.values()), _with_own_values(x)
-    _, _, reserve = core.forward(values, -1, parameters, epsilon, update, out=_view(y.values()))
+    _, _, reserve = core.forward(
+        values, -1, parameters, epsilon, update, out=_view(y.values()), roles=_ROLES
+    )
     return y, values, reserve
 
 

@@ -1,10 +1,11 @@
 """The layer, and the swap that puts it into a model."""
 
+from functools import wraps
 from typing import Any, TypeVar
 
 import paddle
 
-from sparsebn.core.arguments import paddle_update
+from sparsebn.core.arguments import checked_count, paddle_update
 from sparsebn.paddle.autograd import normalize
 
 Model = TypeVar("Model", bound=paddle.nn.Layer)
@@ -39,6 +40,14 @@ class BatchNorm(paddle.sparse.nn.BatchNorm):  # type: ignore[misc]
     """
 
     _use_global_stats: bool | None
+
+    @wraps(paddle.sparse.nn.BatchNorm.__init__)
+    def __init__(self, num_features: int, *arguments: Any, **options: Any) -> None:
+        super().__init__(checked_count(num_features, "num_features"), *arguments, **options)
+
+    def _check_data_format(self, data_format: Any) -> None:
+        if not (isinstance(data_format, str) and data_format in ("NDHWC", "NHWC")):
+            raise ValueError(f"data_format is {data_format!r}, but must be 'NDHWC' or 'NHWC'")
 
     def forward(self, input: paddle.Tensor) -> paddle.Tensor:
         """Normalize the values of a sparse tensor.

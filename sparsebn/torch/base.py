@@ -1,5 +1,6 @@
 """What every batch-norm layer does when it is called."""
 
+from functools import wraps
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -8,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from sparsebn.backends.interface import Activation, Parameters
 from sparsebn.coo.containers import BARE
+from sparsebn.core.arguments import checked_count
 from sparsebn.torch.activations import ActivationLike, activation_from
 from sparsebn.torch.containers import unwrap
 from sparsebn.torch.distributed import Peers
@@ -36,6 +38,10 @@ class Layer(Unscriptable, BatchNormBase):
     synchronized: ClassVar[bool] = False
     on_gpus: ClassVar[bool] = True
     """Whether our kernels are the choice on a GPU too."""
+
+    @wraps(BatchNormBase.__init__)  # The signature is that of the installed PyTorch.
+    def __init__(self, num_features: int, *arguments: Any, **options: Any) -> None:
+        super().__init__(checked_count(num_features, "num_features"), *arguments, **options)
 
     def forward(
         self,
@@ -106,18 +112,18 @@ def run_layer(
     except KeyError:  # Pruned or parametrized.
         parameters = layer.running_mean, layer.running_var, layer.weight, layer.bias
 
-    steps, training = None, layer.training
+    steps, training, momentum = None, layer.training, layer.momentum
     if training and layer.track_running_stats:
         steps = buffers.get("num_batches_tracked")
     elif training or parameters[0] is None:
         training, parameters = True, (None, None, parameters[2], parameters[3])
-    settings = training, layer.momentum or 0.0, layer.eps, activation, peers
+    settings = training, 0.0 if momentum is None else momentum, layer.eps, activation, peers
     if steps is None:
         y = normalize(x, parameters, residual, settings, on_gpus)
     else:
         steps.add_(1)  # First, since a checkpoint's second forward is cut short in the norm.
         try:
-            if layer.momentum is None:
+            if momentum is None:
                 y = _average(steps, x, parameters, residual, settings, on_gpus)
             else:
                 y = normalize(x, parameters, residual, settings, on_gpus)

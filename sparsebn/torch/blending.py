@@ -15,6 +15,7 @@ def blend(ours: Any, original: Any) -> Any:
         return new_blend, (ours, original), self.__getstate__()
 
     members = {"__module__": __name__, "_converted_from": original, "__reduce_ex__": reduce}
+    members["__init__"] = original.__init__
     return type(original.__name__, (ours, original), members)
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sparsebn import core
 from sparsebn.backends.interface import Activation, Parameters, Reserve
-from sparsebn.core.arguments import pytorch_update
+from sparsebn.core.arguments import PYTORCH, pytorch_update
 from sparsebn.torch.distributed import Peers
 
 Settings = tuple[bool, float, float, Activation | None, Peers | None]
@@ -19,7 +19,9 @@ def forward(
     training, momentum, eps, activation, peers = settings
     update = pytorch_update(momentum) if training else None
     row_major = x.is_contiguous() or not is_channels_last(x)
-    return core.forward(x, 1, parameters, eps, update, activation, residual, None, peers, row_major)
+    return core.forward(
+        x, 1, parameters, eps, update, activation, residual, None, peers, row_major, PYTORCH
+    )
 
 
 def is_channels_last(x: Tensor) -> bool:

@@ -15,7 +15,7 @@ from sparsebn.torch_internals import is_exporting, is_tracing, synchronized_batc
 def batch_norm(x: Tensor, parameters: Parameters, residual: Any, settings: Settings) -> Tensor:
     training, momentum, eps, activation, peers = settings
     if parameters[0] is None and not training:
-        raise ValueError("running statistics were asked for, but mean and variance are None")
+        raise ValueError("running statistics were asked for, but running_mean is None")
     if training and peers is None and x.dim() > 1 and x.numel() == x.shape[1]:
         parameters = None, None, *parameters[2:]  # One row has no variance to learn from.
 

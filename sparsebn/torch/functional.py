@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 
 from sparsebn.backends import tensor_backend
 from sparsebn.backends.interface import Parameters
+from sparsebn.core.arguments import checked_flag
 from sparsebn.torch import eager, fallback, operators
 from sparsebn.torch.activations import ActivationLike, activation_from
 from sparsebn.torch.containers import unwrap
@@ -74,7 +75,7 @@ def batch_norm(
     """
     container, x, addend = unwrap(input, residual)
     parameters = running_mean, running_var, weight, bias
-    settings = training, momentum, eps, activation_from(activation), None
+    settings = checked_flag(training, "training"), momentum, eps, activation_from(activation), None
     return container.replace(input, normalize(x, parameters, addend, settings))  # type: ignore[no-any-return]
 
 
@@ -93,11 +94,16 @@ def normalize(
     else:
         try:
             return eager.forward(x, parameters, residual, settings)[0]
-        except ValueError:  # The core needs channels, but PyTorch takes any empty input.
-            if x.numel() or (x.dim() > 1 and x.shape[1]):
+        except ValueError:  # The core needs channels, but PyTorch takes input without any.
+            if not _has_no_channels(x, parameters):
                 raise
             route = fallback
     return route.batch_norm(x, parameters, residual, settings)
+
+
+def _has_no_channels(x: Tensor, parameters: Parameters) -> bool:
+    vectors = all(v is None or (isinstance(v, Tensor) and v.shape == (0,)) for v in parameters)
+    return vectors and x.shape[:2][-1:] == (0,)
 
 
 @constant_when_compiled

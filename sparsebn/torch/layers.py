@@ -33,6 +33,8 @@ class BatchNorm(Layer, nn.BatchNorm1d):
         If False, the layer uses each batch's own statistics in eval mode too.
     device, dtype : optional
         Those of the parameters.
+    bias : bool
+        Whether an affine layer has a `bias`, in versions of PyTorch that offer the choice.
 
     Examples
     --------
@@ -51,7 +53,7 @@ class BatchNorm2d(Layer, nn.BatchNorm2d):
 
     Parameters
     ----------
-    num_features, eps, momentum, affine, track_running_stats, device, dtype
+    num_features, eps, momentum, affine, track_running_stats, device, dtype, bias
         As for `BatchNorm`.
 
     Examples
@@ -70,7 +72,7 @@ class BatchNorm3d(Layer, nn.BatchNorm3d):
 
     Parameters
     ----------
-    num_features, eps, momentum, affine, track_running_stats, device, dtype
+    num_features, eps, momentum, affine, track_running_stats, device, dtype, bias
         As for `BatchNorm`.
 
     Examples

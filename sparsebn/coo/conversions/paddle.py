@@ -21,7 +21,7 @@ def pack(indices: Array, values: Array, shape: tuple[int, ...]) -> Any:
 
 def unpack(tensor: Any) -> tuple[Array, Array, tuple[int, ...]]:
     if not (isinstance(tensor, paddle.Tensor) and tensor.is_sparse_coo()):
-        raise TypeError(f"expected Paddle's sparse COO tensor, not {type(tensor).__name__}")
+        raise TypeError(f"expected tensor to be Paddle's sparse COO, not {type(tensor).__name__}")
     if not tensor.stop_gradient and paddle.is_grad_enabled():
         raise ValueError(
             "tensor needs a gradient, which a copy would cut off: use sparsebn.paddle.BatchNorm in "

@@ -20,7 +20,7 @@ def pack(indices: Array, values: Array, shape: tuple[int, ...]) -> Tensor:
 def unpack(tensor: Any) -> tuple[Array, Array, tuple[int, ...]]:
     if not (isinstance(tensor, Tensor) and tensor.is_sparse and tensor.dense_dim() == 1):
         raise TypeError(
-            "expected a sparse COO tensor with one dense axis, as from t.to_sparse(t.dim() - 1)"
+            "expected tensor to be sparse COO with one dense axis, as from t.to_sparse(t.dim() - 1)"
         )
     return *lightest(stored_indices(tensor), values_of(tensor)), tuple(tensor.shape)
 
