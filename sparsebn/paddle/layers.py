@@ -75,6 +75,8 @@ class BatchNorm(paddle.sparse.nn.BatchNorm):  # type: ignore[misc]
         if not input.place.is_cpu_place():
             return self._by_paddle(input)
         self._check_data_format(self._data_format)
+        if (shape := input.shape)[-1] != self._num_features:
+            raise ValueError(f"input has shape {shape}, but num_features is {self._num_features}")
         frozen = not self.training if self._use_global_stats is None else self._use_global_stats
         update = None if frozen else paddle_update(self._momentum, False, True)
         settings = self._mean, self._variance, self._epsilon, update

@@ -118,18 +118,19 @@ def run_layer(
     elif training or parameters[0] is None:
         training, parameters = True, (None, None, parameters[2], parameters[3])
     settings = training, 0.0 if momentum is None else momentum, layer.eps, activation, peers
-    if steps is None:
-        y = normalize(x, parameters, residual, settings, on_gpus)
-    else:
+    if steps is not None:
         steps.add_(1)  # First, since a checkpoint's second forward is cut short in the norm.
-        try:
-            if momentum is None:
-                y = _average(steps, x, parameters, residual, settings, on_gpus)
-            else:
-                y = normalize(x, parameters, residual, settings, on_gpus)
-        except (TypeError, ValueError, RuntimeError, Warning):
+    try:
+        if momentum is None and steps is not None:
+            y = _average(steps, x, parameters, residual, settings, on_gpus)
+        else:
+            y = normalize(x, parameters, residual, settings, on_gpus)
+    except (TypeError, ValueError, RuntimeError, Warning) as error:
+        if steps is not None:
             steps.sub_(1)
-            raise
+        if isinstance(error, ValueError) and x.shape[1] != layer.num_features:
+            error.args = (f"num_features is {layer.num_features}: {error}",)
+        raise
     return y if container is BARE else container.replace(input, y)
 
 

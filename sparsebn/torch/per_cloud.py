@@ -9,6 +9,7 @@ from sparsebn import core
 from sparsebn.coo import SparseCOO
 from sparsebn.core.arguments import checked_count, checked_epsilon, checked_flag
 from sparsebn.core.formulas import activate, per_cloud
+from sparsebn.dtypes import precision_of
 from sparsebn.torch.activations import ActivationLike, activation_from
 from sparsebn.torch.containers import unwrap
 from sparsebn.torch.functional import Input
@@ -119,6 +120,7 @@ class InstanceNorm(GroupNorm):
 
 
 def _normalize(layer: GroupNorm, x: Tensor, batch: Any, activation: Any) -> Any:
+    precision_of(x.dtype, "input")
     clouds = core.checked_clouds(x.shape, batch, layer.num_groups, layer.eps)
     weight, bias, fused = layer.weight, layer.bias, activation_from(activation)
     if x.is_cpu and type(x) in (Tensor, nn.Parameter) and not is_transformed():

@@ -112,7 +112,7 @@ def test_an_unsorted_output_that_is_used_twice():
 def test_wrong_arguments_are_named():
     with pytest.raises(TypeError, match="input must be Paddle's sparse"):
         BatchNorm(4)(paddle.ones([3, 4]))
-    with pytest.raises(ValueError, match="with 4 channels"):
+    with pytest.raises(ValueError, match="but num_features is 3"):
         BatchNorm(3)(draw_cloud().to_paddle())
     with pytest.raises(TypeError, match="model must be"):
         convert(sb.BatchNorm(4))
