@@ -1,6 +1,6 @@
 """The layer, and the swap that puts it into a model."""
 
-from functools import wraps
+from functools import update_wrapper
 from typing import Any, TypeVar
 
 import paddle
@@ -41,9 +41,10 @@ class BatchNorm(paddle.sparse.nn.BatchNorm):  # type: ignore[misc]
 
     _use_global_stats: bool | None
 
-    @wraps(paddle.sparse.nn.BatchNorm.__init__)
     def __init__(self, num_features: int, *arguments: Any, **options: Any) -> None:
         super().__init__(checked_count(num_features, "num_features"), *arguments, **options)
+
+    update_wrapper(__init__, paddle.sparse.nn.BatchNorm.__init__)  # To show Paddle's signature.
 
     def _check_data_format(self, data_format: Any) -> None:
         if not (isinstance(data_format, str) and data_format in ("NDHWC", "NHWC")):

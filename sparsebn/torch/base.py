@@ -1,6 +1,6 @@
 """What every batch-norm layer does when it is called."""
 
-from functools import wraps
+from functools import update_wrapper
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -39,9 +39,10 @@ class Layer(Unscriptable, BatchNormBase):
     on_gpus: ClassVar[bool] = True
     """Whether our kernels are the choice on a GPU too."""
 
-    @wraps(BatchNormBase.__init__)  # The signature is that of the installed PyTorch.
     def __init__(self, num_features: int, *arguments: Any, **options: Any) -> None:
         super().__init__(checked_count(num_features, "num_features"), *arguments, **options)
+
+    update_wrapper(__init__, BatchNormBase.__init__)  # To show the installed PyTorch's signature.
 
     def forward(
         self,
