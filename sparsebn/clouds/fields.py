@@ -16,11 +16,16 @@ COLOURS = ("red", "green", "blue")
 
 # Each is searched for in a name's words, in lower case with a space between them.
 _TIME = re.compile(
-    r"\b((gps|utc|unix|date)?time(stamp)?s?|stamp|date|epoch|utc|(nano|n|u|m)?sec(ond)?s?|sow)\b"
-    r"|^(t|ts|gps ?(t|week))$"
+    r"\btime|(time|stamp|zeit)s?\b|\b(date|epoch|utc|(nano|n|u|m)?sec(ond)?s?|[st]ow|julian)\b"
+    r"|^(t( ?[num]?s)?|gps ?(t|week))$"
 )
-_LABEL = re.compile(r"\b(class|label|semantic|instance|segment|categor|pred(ict|\b)|(gt|cls|id)\b)")
-_CODE = re.compile(r"\b(flags?|index|idx|is|has|mask|type|code|bin|group|cluster|num(ber)?|no)\b")
+_LABEL = re.compile(
+    r"\b(class|label|semantic|instance|segment|categor|pred(ict|\b)"
+    r"|(gt|cls|([fou]|object|point|tree)?id)\b)"
+)
+_CODE = re.compile(
+    r"\b(flags?|index|idx|is|has|mask|type|code|bin|group|cluster|num(ber)?|no|ring|user data)\b"
+)
 _MEASUREMENT = re.compile(
     r"\b(intensity|reflect(ance|ivity)|remission|amplitude|signal|ambient|deviation|width"
     r"|red|green|blue|colou?rs?|gr[ae]y|nir|ir|infrared|normals?|curvature|density|temperature"
@@ -43,7 +48,7 @@ def reason_left_out(name: str, column: Column) -> str | None:
     """Why a field is no default feature, or None if it is one."""
     if name in AXES:
         return None
-    if column.dtype.kind in "mM" or _TIME.search(_words(name)):
+    if column.dtype.kind in "mM" or names_a_time(name):
         return "time"
     if not holds_numbers(column):
         return "text"
@@ -59,16 +64,24 @@ def reason_left_out(name: str, column: Column) -> str | None:
 
 def is_label(name: str, column: Column) -> bool:
     """Whether a mean would be meaningless: that of class 2 and class 6 is not class 4."""
-    return not (names_a_measurement(name) or _TIME.search(_words(name))) and is_whole(column)
+    return not (names_a_measurement(name) or names_a_time(name)) and is_whole(column)
 
 
 def names_a_label(name: str) -> bool:
     return _LABEL.search(_words(name)) is not None
 
 
+def names_a_code(name: str) -> bool:
+    """A label, or what is one if its values are whole, as `return_number` and `type` are."""
+    return names_a_label(name) or _CODE.search(_words(name)) is not None
+
+
+def names_a_time(name: str) -> bool:
+    return _TIME.search(_words(name)) is not None
+
+
 def names_a_measurement(name: str) -> bool:
-    words = _words(name)
-    return bool(_MEASUREMENT.search(words)) and not (_LABEL.search(words) or _CODE.search(words))
+    return _MEASUREMENT.search(_words(name)) is not None and not names_a_code(name)
 
 
 def holds_numbers(column: Column) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sparsebn.clouds.fields import Column, as_column, is_whole, names_a_label
+from sparsebn.clouds.fields import Column, as_column, is_whole, names_a_code
 from sparsebn.clouds.lattice import indices_of, keys_of
 from sparsebn.clouds.means import means_of
 from sparsebn.coo import SparseCOO
@@ -146,7 +146,7 @@ def _on_host(array: Any, role: str) -> NDArray[Any]:
 
 
 def _is_named_label(name: str, column: Column) -> bool:
-    return names_a_label(name) and is_whole(column)
+    return names_a_code(name) and is_whole(column)
 
 
 def _skip_missing(

@@ -47,6 +47,15 @@ TEXTS = {
     "paraview": '"Points:0","Points:1","Points:2","i"\n' + ROWS,
     "arcgis": "POINT_X,POINT_Y,POINT_Z,i\n" + ROWS,
     "survey": "E,N,H,i\n" + ROWS,
+    "veloview": "Points_m_XYZ:0,Points_m_XYZ:1,Points_m_XYZ:2,i\n" + ROWS,
+    "ros": "field.x,field.y,field.z,i\n" + ROWS,
+    "receiver": "Grid Easting_usft,Grid Northing_usft,Ell. Ht,i\n" + ROWS,
+    "zone": "X_UTM,Y_UTM,Z value,i\n" + ROWS,
+    "plain before decorated": "X,Y,Z,X_UTM\n" + ROWS,
+    "local tangent plane": "East,North,Up,Height\n" + ROWS,
+    "german comment": "# Nord Ost Hoehe i\n-2.25 665187.5 0.125 7\n5.5 4 6 8\n",
+    "blank eastings": "Easting,Northing,Elevation,Lon,Lat,Ellipsoidal height,i\n"
+    + "".join(f",,,{row}\n" for row in ROWS.split()),
     "height beside elevation": "East_m,North_m,Elev_m,Height\n" + ROWS,
     "two scans": "1\n" + ROWS.replace("\n", "\n1\n", 1).replace(",", " "),
     "unicode text": ("x,y,z,Höhe\n" + ROWS).replace(",", "\t").encode("utf-16"),
@@ -94,6 +103,11 @@ def test_text_as_people_save_it(tmp_path, style):
         ("1.5\t\t2.5\t3.5\n", "a point's number or name"),
         (",0,1,2\n0,1.5,2.5,3.5\n", "does not say which columns"),
         ("0,1,2\n1.5,2.5,3.5\n", "does not say which columns"),
+        ("0 1 2\n1.5 2.5 3.5\n", "does not say which columns"),
+        ("0\t1\t2\t3\n1.5\t2.5\t3.5\t4\n", "does not say which columns"),
+        ("0;1;2\n1,5;2,5;3,5\n", "does not say which columns"),
+        ("1,412000.125,5300000.25,TREE\n", "a point's number or name"),
+        ("x,y,z\n\u22121.5,\u22122.5,\u22123.5\n4,5,6\n", "point 1, column 1 holds"),
         ("# a,b,c,d\n" + ROWS, "does not say which columns"),
         ("# time x y depth\n0.5 1 2 3\n", "does not say which columns"),
         ("X (m),X (ft),y,z\n" + ROWS, "does not say which columns"),
@@ -236,7 +250,9 @@ def test_excels_encodings(tmp_path, encoding):
 
 
 @pytest.mark.parametrize("header", ["x,y,z\n", ""])
-@pytest.mark.parametrize("row", ["1,,3", ",,3", "NA,NA,NA", "#N/A,2,3"])
+@pytest.mark.parametrize(
+    "row", ["1,,3", ",,3", "NA,NA,NA", "-nan(ind),1.#QNAN,-1.#IND", "#N/A,2,3"]
+)
 def test_a_first_row_without_a_position_is_counted(tmp_path, header, row):
     cloud = read(tmp_path, "points.csv", f"{header}{row}\n4,5,6\n")
     assert (cloud.kept.tolist(), cloud.dropped) == ([False, True], 1)
@@ -296,6 +312,35 @@ def test_ascii_coordinates_keep_their_digits(tmp_path, suffix, header):
     xyz = np.random.default_rng(0).uniform(0, (5e5, 5e6, 1e-3), (99, 3)).tolist()
     rows = "".join(f"{x} {y} {z}\n" for x, y, z in xyz)
     assert read(tmp_path, f"a.{suffix}", header.format("property float") + rows).xyz.tolist() == xyz
+
+
+@pytest.mark.parametrize(("name", "value"), [("gps_time", 40000.123456), ("id", 2**24 + 1)])
+def test_ascii_time_and_long_numbers_keep_their_digits(tmp_path, name, value):
+    header = f"FIELDS x y z {name}\nSIZE 4 4 4 4\nTYPE F F F F\nPOINTS 1\nDATA ascii\n"
+    assert read(tmp_path, "a.pcd", f"{header}1 2 3 {value}\n")[name].tolist() == [value]
+
+
+@pytest.mark.parametrize("kind", "FU")
+def test_a_point_of_nans_does_not_change_the_others_colours(tmp_path, kind):
+    header = f"FIELDS x y z rgb\nSIZE 4 4 4 4\nTYPE F F F {kind}\nWIDTH 2\nDATA ascii\n"
+    cloud = read(tmp_path, "a.pcd", header + "1 2 3 16711937\nnan nan nan nan\n")
+    assert cloud.features(["red", "green", "blue"]).tolist() == [[255, 1, 1]]
+
+
+def test_binary_pcd_may_end_in_zeros_but_not_in_more_points(tmp_path):
+    assert read(tmp_path, "a.pcd", pcd("binary") + bytes(4000)).xyz.tolist() == XYZ
+    with pytest.raises(ValueError, match="more than its header's 1 points"):
+        read(tmp_path, "a.pcd", pcd("binary", points=1))
+
+
+def test_a_point_number_in_pts_is_not_x(tmp_path):
+    with pytest.raises(ValueError, match="a point's number"):
+        read(tmp_path, "a.pts", "1 412000.1 5300000.2 5.5\n2 412001.1 5300001.2 5.5\n")
+
+
+def test_millimetres_after_decimal_commas(tmp_path):
+    cloud = read(tmp_path, "a.csv", "x;y;z\n" + "100,125;-20,250;3,500\n" * 10)
+    assert cloud.xyz.tolist() == [[100.125, -20.25, 3.5]] * 10
 
 
 def test_ascii_values_must_fit_their_type(tmp_path):

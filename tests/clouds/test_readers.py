@@ -123,6 +123,7 @@ def scan(rows=600):
         lambda rows: (rows * 1000).astype("i4"),
         lambda rows: np.c_[rows, rows[:, :3] / 50, rows[:, 3] % 9].astype("f4"),
         lambda rows: np.c_[rows, rows[:, [3, 3]]].astype("f4"),
+        lambda rows: np.c_[rows, rows[:, [3, 3, 3, 3]] % (40, 40, 4, 9)].astype("f4"),
     ],
 )
 def test_a_bin_of_another_layout_is_never_scrambled(tmp_path, layout, rows):

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from sparsebn.clouds.cloud import PointCloud
 from sparsebn.clouds.las_records import LasSource
-from sparsebn.clouds.readers.columns import Columns, columns_of, in_degrees, renamed, standardized
+from sparsebn.clouds.readers.columns import cloud_of, columns_of, renamed
 from sparsebn.clouds.readers.headerless import read_headerless
 from sparsebn.clouds.readers.las import adopt_las, read_las
 from sparsebn.clouds.readers.npy import read_npy
@@ -65,7 +65,7 @@ def read_points(
         _check_no_dtype(dtype)
         if isinstance(source, getattr(sys.modules.get("laspy"), "LasData", ())):
             return _from_las(adopt_las(source), names)
-        return _from_columns(columns_of(source, names))
+        return cloud_of(columns_of(source, names))
     path = Path(source)
     suffix = path.suffix.lower()
     if suffix not in READERS:
@@ -73,18 +73,16 @@ def read_points(
     try:
         if suffix == ".bin":
             count = columns if isinstance(columns, int | np.integer) else None
-            return _from_columns(
-                read_headerless(path, len(names) if names else count, names, dtype)
-            )
+            return cloud_of(read_headerless(path, len(names) if names else count, names, dtype))
         _check_no_dtype(dtype)
         if suffix in (".las", ".laz"):
             return _from_las(read_las(path), names)
         if suffix == ".ply":
             fields, crs = read_ply(path)
-            return _from_columns(renamed(fields, names), crs)
+            return cloud_of(renamed(fields, names), crs)
         if suffix == ".pcd":
-            return _from_columns(renamed(read_pcd(path), names))
-        return _from_columns((read_npy if suffix == ".npy" else read_text)(path, names))
+            return cloud_of(renamed(read_pcd(path), names))
+        return cloud_of((read_npy if suffix == ".npy" else read_text)(path, names))
     except ValueError as error:
         raise ValueError(f"cannot read {path}: {error}") from error
 
@@ -103,12 +101,6 @@ def _checked_names(columns: object) -> list[str] | None:
 def _check_no_dtype(dtype: object) -> None:
     if dtype is not None:
         raise ValueError("dtype is only for .bin files: other sources state their own types")
-
-
-def _from_columns(fields: Columns, crs: str | None = None) -> PointCloud:
-    cloud = PointCloud(standardized(fields), crs=crs)
-    cloud._in_degrees = in_degrees(list(fields))
-    return cloud
 
 
 def _from_las(source: LasSource, names: list[str] | None) -> PointCloud:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsebn.clouds.cloud import PointCloud
 from sparsebn.clouds.fields import AXES, COLOURS, Column, as_column, is_whole
 
 Columns = dict[str, Column]
@@ -16,16 +17,17 @@ _ASK_FOR_NAMES = "name every column, as in columns=['id', 'x', 'y', 'z'] or --co
 
 # Of two columns that could be an axis, the one whose name comes first here is.
 _LONGITUDE = ["longitude", "lon", "long", "lng"]
+_HEIGHT = ["height", "ht", "höhe", "hoehe"]
 _AXIS_NAMES = {
-    "x": ["x", "easting", "east", "rechtswert", *_LONGITUDE, "e"],
-    "y": ["y", "northing", "north", "hochwert", "latitude", "lat", "n"],
-    "z": ["z", "elevation", "elev", "altitude", "alt", "height", "höhe", "level", "rl", "h"],
+    "x": ["x", "easting", "east", "rechtswert", "ost", *_LONGITUDE, "e"],
+    "y": ["y", "northing", "north", "hochwert", "nord", "latitude", "lat", "n"],
+    "z": ["z", "up", "elevation", "elev", "altitude", "alt", *_HEIGHT, "level", "rl", "h"],
 }
 _DECORATION = re.compile(
-    r"^(points?|pos(ition)?|coord(inate)?s?|location|ortho(metric)?|ellipsoid(al)?)"
-    r"|(?<=.)(coord(inate)?|pos(ition)?)$"
+    r"^(points?|pos(ition)?|coord(inate)?s?|location|field|utm|(grid|local)(?=east|north)"
+    r"|ortho(metric)?|ell(ipsoid(al)?)?)|(?<=.)(coord(inate)?|pos(ition)?|utm|value|ell)$"
 )
-_UNIT = re.compile(r"[(\[][^()\[\]]*[)\]]|[_ /](m|mm|cm|ft|deg|met(er|re)s|feet)$")
+_UNIT = re.compile(r"[(\[][^()\[\]]*[)\]]|[_ /](m|mm|cm|(us)?ft|deg|met(er|re)s|feet)$")
 
 
 def columns_of(table: Any, names: list[str] | None = None) -> Columns:
@@ -98,7 +100,11 @@ def axes_among(names: Iterable[str]) -> dict[str, str]:
     axes: dict[str, str] = {}
     names = list(names)
     for axis, known in _AXIS_NAMES.items():
-        ranked = sorted((known.index(_bare(name)), name) for name in names if _bare(name) in known)
+        ranked = sorted(
+            ((known.index(_bare(name)), name.lower() != _bare(name)), name)
+            for name in names
+            if _bare(name) in known
+        )
         if axis in names:
             axes[axis] = axis
         elif len(ranked) == 1 or (ranked and ranked[0][0] < ranked[1][0]):
@@ -106,13 +112,11 @@ def axes_among(names: Iterable[str]) -> dict[str, str]:
     return axes
 
 
-def in_degrees(names: list[str]) -> bool:
-    return _bare(axes_among(names)["x"]) in _LONGITUDE
-
-
-def standardized(fields: Columns) -> Columns:
+def cloud_of(fields: Columns, crs: str | None = None) -> PointCloud:
     """With the coordinates first and called x, y and z, and packed colours taken apart."""
-    axes = axes_among(fields)
+    # A receiver's export has both eastings and longitudes, and may leave one kind blank.
+    filled = (name for name, column in fields.items() if name in AXES or not _is_empty(column))
+    axes = axes_among(fields) | axes_among(filled)
     if len(axes) < 3:
         raise ValueError(
             f"the source's header {list(fields)} does not say which columns are x, y and z: "
@@ -127,7 +131,9 @@ def standardized(fields: Columns) -> Columns:
             ]
         elif name not in axes.values():
             columns.append((name, column))
-    return named(columns)
+    cloud = PointCloud(named(columns), crs=crs)
+    cloud._in_degrees = _bare(axes["x"]) in _LONGITUDE
+    return cloud
 
 
 def _check_no_swap(own: list[str], names: list[str]) -> None:
@@ -141,7 +147,7 @@ def _usual_names(columns: list[Column], suffix: str) -> list[str] | None:
     if suffix == ".pts" and len(columns) == 7 and all(map(_holds_bytes, columns[4:])):
         return [*AXES, "intensity", *COLOURS]
     unplaced = any(axis.dtype.kind not in "iuf" or _is_empty(axis) for axis in columns[:3])
-    if unplaced or (len(columns) > 3 and suffix != ".pts" and _starts_with_point_numbers(columns)):
+    if unplaced or (len(columns) > 3 and _starts_with_point_numbers(columns, suffix)):
         raise ValueError(
             "it has no header, and its first columns may be a point's number or name rather than "
             f"x, y and z: {_ASK_FOR_NAMES}"
@@ -157,16 +163,17 @@ def _usual_names(columns: list[Column], suffix: str) -> list[str] | None:
     )
 
 
-def _starts_with_point_numbers(columns: list[Column]) -> bool:
+def _starts_with_point_numbers(columns: list[Column], suffix: str) -> bool:
     first, second, _, fourth, *_ = columns
-    if fourth.dtype.kind not in "iuf" or not is_whole(first):
+    if not (is_whole(first) and is_whole(second)):
+        return is_whole(first)
+    if suffix == ".pts" or fourth.dtype.kind not in "iuf":
         return False
     if len(first) >= 10:
-        return not is_whole(second) or len(np.unique(first)) > 0.9 * len(first)
+        return len(np.unique(first)) > 0.9 * len(first)
     steps = np.diff(first)  # Of a few rows, any whole numbers are likely to be distinct.
     is_unlike = not is_whole(fourth) or abs(second).min() > 10 * abs(first).max()
-    counts = len(steps) > 0 and ((steps == 1).all() or (steps.all() and is_unlike))
-    return bool(counts) or not is_whole(second)
+    return bool(len(steps) > 0 and ((steps == 1).all() or (steps.all() and is_unlike)))
 
 
 def _holds_bytes(column: Column) -> bool:
@@ -174,11 +181,11 @@ def _holds_bytes(column: Column) -> bool:
 
 
 def _is_empty(column: Column) -> bool:
-    return column.dtype.kind == "f" and bool(np.isnan(column[0]) and np.isnan(column).all())
+    return column.dtype.kind == "f" and bool(np.isnan(column[:1]).any() and np.isnan(column).all())
 
 
 @lru_cache(maxsize=1024)
 def _bare(name: str) -> str:
-    if numbered := re.fullmatch(r"Points[:_]([012])", name):  # ParaView.
+    if numbered := re.fullmatch(r"Points(?:_m_XYZ)?[:_]([012])", name):  # ParaView, VeloView.
         return AXES[int(numbered[1])]
     return _DECORATION.sub("", re.sub(r"[\W_]", "", _UNIT.sub("", name.strip().lower())))

@@ -80,14 +80,15 @@ def _recognize(numbers: NDArray[Any]) -> int:
 
 
 def _rows_alternate(sample: NDArray[Any], count: int) -> bool:
-    """If a row really has two or three times `count` numbers, its parts have unlike ranges."""
+    """If a row really has two or three times `count` numbers, its parts hold unlike values."""
     for parts in (2, 3):
         rows = sample[: len(sample) // (parts * count) * parts * count].reshape(-1, parts, count)
         if len(rows) >= 8:
             xyz = np.ascontiguousarray(rows[:, :, :3].T)
             low, high = np.fmin.reduce(xyz, axis=2), np.fmax.reduce(xyz, axis=2)
             shared, spanned = high.min(axis=1) - low.max(axis=1), high.max(axis=1) - low.min(axis=1)
-            if (shared < spanned / 8).any():
+            whole = (xyz == np.floor(xyz)).mean(axis=2)
+            if (shared < spanned / 8).any() or (np.ptp(whole, axis=1) > 0.9).any():
                 return True
     return False
 

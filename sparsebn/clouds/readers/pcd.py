@@ -26,7 +26,9 @@ def read_pcd(path: Path) -> Columns:
             row = np.dtype(
                 [("", f"<{_KINDS[kind.upper()]}{int(size)}", (int(n),)) for kind, size, n in layout]
             )
-            points = int(header["WIDTH"][0]) * int(header.get("HEIGHT", "1")[0])
+            points = int((header.get("WIDTH") or header["POINTS"])[0]) * int(
+                header.get("HEIGHT", "1")[0]
+            )
             if int(header.get("POINTS", [points])[0]) != points or points < 0 or not row.itemsize:
                 raise ValueError("POINTS is not WIDTH times HEIGHT")
             if len(header["TYPE"]) != len(names):
@@ -64,6 +66,8 @@ def _columns(
         columns = read_rows(file, names, [row[key] for key in keys])
     elif encoding == "binary":
         rows = np.fromfile(file, row, min(points, available // row.itemsize))
+        if len(rows) == points and file.read().strip(b"\0\r\n"):  # PCL pads with zeros.
+            raise ValueError(f"it is damaged: it holds more than its header's {points:,} points")
         columns = [rows[key] for key in keys]
     elif encoding == "binary_compressed":
         packed, unpacked = struct.unpack("<II", file.read(8).ljust(8, b"\0"))

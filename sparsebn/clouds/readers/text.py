@@ -19,12 +19,24 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 _HEAD_LINES = 500
 _DELIMITERS = ";|,\t "
 _MISSING = ["nan", "NaN", "NAN", "-nan", "NA", "N/A", "n/a", "null", "NULL", "None"]
-_MISSING += ["#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"]
+_MISSING += [
+    "-nan(ind)",
+    "1.#QNAN",
+    "-1.#IND",
+    "#N/A",
+    "#DIV/0!",
+    "#NAME?",
+    "#NULL!",
+    "#NUM!",
+    "#REF!",
+    "#VALUE!",
+]
 _NUMBER = re.compile(r"[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 _COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|//|[\s,;|]*$)")
 _REMARK = re.compile(r"^([-+.,;|\d\seE]*\d) +(#|//) .*")  # After nothing but numbers.
 _HEADER_MARK = re.compile(r"^\s*(#|//|%)+ *((?i:columns|fields): *|(?=[^,;|\t]))")
-_NUMBERED_COLUMNS = re.compile(r",0,1,2[,\d]*\n|0,1,2(,3[,\d]*)?\n.*\.")  # As pandas writes them.
+# As pandas writes them. Without its index, only the fractions below tell them from a point.
+_NUMBERED_COLUMNS = re.compile(r"(?=[,;\t]0|.*\n.*(?:\.|;\d+,))\W?0(\W)1\1[2](\1[3][^.\n]*)?\n")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
 _COUNT = re.compile(rb"\n *(\d+)[ \t,;]*(?=\n|$)")
 
@@ -82,8 +94,8 @@ def _header_in(line: str) -> list[str] | None:
 
 def _layout(lines: list[str], names: list[str] | None) -> tuple[int, str, list[str] | None]:
     """The first row's line, its delimiter, and the header."""
-    if _NUMBERED_COLUMNS.match("\n".join(lines[:2])):
-        return 1, ",", lines[0].split(",")
+    if numbered := _NUMBERED_COLUMNS.match("\n".join(lines[:2])):
+        return 1, numbered[1], lines[0].split(numbered[1])
     header, start = None, 0
     for row, line in enumerate(lines):
         parting = [mark for mark in _DELIMITERS if _count_numbers(_split(line, mark)) >= 3]
@@ -102,7 +114,7 @@ def _layout(lines: list[str], names: list[str] | None) -> tuple[int, str, list[s
         if _COMMENT.match(line) and (numbers or (delimiter == " " and not axes)):
             continue
         is_partial = 0 < filled <= 2 * numbers and len(cells) >= width - 1 and any(cells[1:])
-        is_odd = line.count('"') % 2 or (filled > 1 and any(c[:1].isdigit() for c in cells))
+        is_odd = line.count('"') % 2 or (filled > 1 and any(re.match(r"\W?\d", c) for c in cells))
         if is_partial or (header and is_odd):
             row = earlier  # Its numbers are missing or odd, or it goes on in the next line.
         elif not header and (axes == 2 or filled >= max(width - 1, 3)):
@@ -133,7 +145,12 @@ def _table(body: bytes, rows: list[str], delimiter: str, named: int) -> Any:
     telling = '"' if delimiter == "," else ","  # Between commas, a decimal one is in quotes.
     cells = [cell for row in rows if telling in row for cell in _split(row, delimiter)]
     with_comma = [cell for cell in cells if "," in cell and _NUMBER.fullmatch(cell)]
-    if with_comma and all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", n) for n in with_comma):
+    is_usual = delimiter == ";" and len(with_comma) >= 30  # Millimetres, in a comma's country.
+    if (
+        with_comma
+        and not is_usual
+        and all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", n) for n in with_comma)
+    ):
         raise ValueError(
             f"the comma in {with_comma[0]} could mark decimals or thousands: "
             "save the file with decimal points and no grouping"
