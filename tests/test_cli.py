@@ -221,9 +221,9 @@ def write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("tiles").mkdir()
 
-    def write(name, **fields):
+    def write(name, crs=None, **fields):
         xyz = (10 * draw((500, 3), len(os.listdir("tiles")))).round(2)
-        cloud = sb.PointCloud(dict(zip("xyz", xyz.T, strict=True)) | fields)
+        cloud = sb.PointCloud(dict(zip("xyz", xyz.T, strict=True)) | fields, crs=crs)
         sb.write_points(Path("tiles", name), cloud)
         return cloud
 
@@ -302,6 +302,37 @@ def test_a_largest_tile_without_intensity_is_named_for_it(write, capsys):
     np.save("tiles/large.npy", draw((5000, 3)))
     assert main(["tiles"]) == 0
     assert "left out (not in every tile): intensity" in capsys.readouterr().out
+
+
+def test_a_field_that_las_only_has_room_for_is_not_pooled(write, capsys):
+    write("a.las", intensity=np.arange(500))
+    write("b.las")
+    assert main(["tiles"]) == 0
+    assert re.search(r"left out \(all zero in tiles.b.las\): intensity", capsys.readouterr().out)
+
+
+def test_tiles_in_other_reference_systems(write, capsys):
+    pyproj = pytest.importorskip("pyproj")
+    write("a.ply", "EPSG:25832")
+    write("b.ply", pyproj.CRS("EPSG:25832").to_wkt("WKT1_ESRI"))
+    write("c.ply", "EPSG:32632+5783")  # Another datum, and a vertical one.
+    write("d.ply")
+    assert main(["tiles", "--save-stats", "stats.npz"]) == 0
+    write("zone.ply", "EPSG:25833")
+    for arguments in (["tiles"], ["tiles/zone.ply", "--stats", "stats.npz"]):
+        assert main(arguments) == 1
+        assert re.search(r"zone.ply: its CRS is EPSG:25833.*x and y", capsys.readouterr().err)
+    assert main(["tiles", "--features", "z"]) == 0
+    write("feet.ply", "EPSG:25832+6360")
+    assert main(["tiles", "--features", "z"]) == 1
+    assert re.search(r"feet.ply: .* units differ", capsys.readouterr().err)
+
+
+def test_a_readme_that_lists_numbers_is_no_tile(write, capsys):
+    write("a.ply")
+    Path("tiles/ReadMe.txt").write_text("Bounds\n412000 5300000 101\n413000 5301000 120\n")
+    assert main(["tiles"]) == 0
+    assert "a.ply: 500 points" in capsys.readouterr().out
 
 
 def test_scan_angles_are_brought_to_one_unit(write):

@@ -20,6 +20,7 @@ from sparsebn.files import check_writable
 SIMULATED = Path("simulated LiDAR scan")
 
 _THREE_NUMBERS = re.compile(rb"\d[\s,;|\"]+[-+]?[\d.]+(e[-+]?\d+)?[\s,;|\"]+[-+.]*\d", re.I)
+_PROSE_NAME = re.compile(r"read[ _-]?me|licen[cs]e|changelog", re.I)
 _PEEKED_BYTES = 1 << 13
 
 
@@ -131,6 +132,8 @@ def _is_prose(path: Path) -> bool:
     """Such as a README.txt. Rows of numbers that cannot be read are a damaged tile instead."""
     if path.suffix.lower() not in TEXT or not path.is_file():
         return False
+    if _PROSE_NAME.search(path.stem):
+        return True
     with path.open("rb") as file:
         lines = file.read(_PEEKED_BYTES).replace(b"\0", b"").splitlines()
     rows = [_THREE_NUMBERS.search(line) is not None for line in lines if line.strip()]

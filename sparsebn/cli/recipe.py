@@ -10,6 +10,7 @@ import numpy as np
 import sparsebn as sb
 from sparsebn.cli import units
 from sparsebn.cli.survey import Survey, Tile
+from sparsebn.clouds import crs
 from sparsebn.clouds.fields import reason_left_out
 from sparsebn.clouds.voxels import feature_dtype
 from sparsebn.scaler import as_layer
@@ -17,6 +18,7 @@ from sparsebn.storage.archive import Section, opened, write
 from sparsebn.storage.sections import sections_of, unpack
 
 _NOT_IN_ALL = "not in every tile"
+_SAVED = "over", "voxel_size", "units", "dtype", "crs"
 
 
 @dataclass
@@ -30,15 +32,34 @@ class Recipe:
     """That of the features of the largest tile."""
     scaler: sb.Scaler = field(default_factory=sb.Scaler)
     left_out: dict[str, str] = field(default_factory=dict)
+    crs: str | None = None
+    """That of the first tile that has one."""
 
     def rows_of(self, tile: Tile, kind: str) -> sb.PointCloud | sb.SparseCOO:
+        self._check_crs(tile.original, kind)
         if kind == "points":
             return tile.points(self.units)
         return tile.voxels(self.units, self.voxel_size)
 
+    def _check_crs(self, cloud: sb.PointCloud, kind: str) -> None:
+        self.crs = self.crs or cloud.crs
+        if not (self.crs and cloud.crs and len(cloud)) or cloud.crs == self.crs:
+            return
+        unlike = crs.differences(cloud.crs, self.crs, *cloud.xyz[len(cloud) // 2, :2])
+        if "units" in unlike and (kind == "voxels" or self.units.keys() & {"x", "y", "z"}):
+            remedy = "whose units differ: reproject it"
+        elif "place" in unlike and self.units.keys() & {"x", "y"}:
+            remedy = "where x and y differ: reproject it, or leave them out of --features"
+        else:
+            return
+        raise ValueError(
+            f"its CRS is {crs.name_of(cloud.crs)}, but the statistics are in "
+            f"{crs.name_of(self.crs)}, {remedy}"
+        )
+
     def save(self, path: Path, sources: list[Path], overwrite: bool, *voxels: sb.SparseCOO) -> None:
         """With the layer that does the same, for `load_layer`."""
-        settings = {name: getattr(self, name) for name in ("over", "voxel_size", "units", "dtype")}
+        settings = {name: getattr(self, name) for name in _SAVED}
         own = Section(settings, {"sources": np.array([str(source) for source in sources])})
         sections = sections_of(*voxels, self.scaler, as_layer(self.scaler))
         write(path, sections | {"command": own}, overwrite)
@@ -80,7 +101,7 @@ def check_scales(tile: Tile, recipe: Recipe, options: Namespace) -> None:
     for name, level in _levels(tile, recipe, options).items():
         place = scaler.features_.index(name)
         theirs = units.Level(source, scaler.mean_[place], scaler.data_max_[place])
-        if theirs.peak > 0 and (conflict := units.conflict_among([level, theirs])):
+        if level.peak and theirs.peak > 0 and (conflict := units.conflict_among([level, theirs])):
             overrule = "" if units.is_colour(name) else ", or confirm the features with --features"
             raise ValueError(f"{name} is {conflict}. Convert it{overrule}")
 
@@ -100,7 +121,7 @@ def _first_pass(survey: Survey, recipe: Recipe, options: Namespace) -> dict[str,
     """Fit the scaler, or else say which default features must be left out, and why."""
     recipe.scaler = sb.Scaler(list(recipe.units))
     unfit: dict[str, str] = {}
-    levels = defaultdict(list)
+    levels, blank = defaultdict(list), {}
 
     def learn(tile: Tile) -> None:
         found = units.stand_ins(cloud := tile.original, recipe.units)
@@ -113,13 +134,18 @@ def _first_pass(survey: Survey, recipe: Recipe, options: Namespace) -> dict[str,
                 recipe.left_out[name] = reason_left_out(name, cloud[name]) or _NOT_IN_ALL
         if len(survey.paths) > 1:
             for name, level in _levels(tile, recipe, options).items():
-                levels[name].append(level)
+                if level.peak:
+                    levels[name].append(level)
+                elif not options.features:  # LAS has room for it, measured or not.
+                    blank[name] = f"all zero in {tile.path}"
         unfit.update({name: f"not in {tile.path}" for name in absent if name not in unfit})
         if not unfit:
             recipe.scaler.partial_fit(recipe.rows_of(tile, recipe.over))
 
     survey.each("statistics", learn)
     for name in levels:
+        if name in blank:
+            unfit.setdefault(name, blank[name])
         if name in unfit or not (conflict := units.conflict_among(levels[name])):
             continue
         if units.is_colour(name):

@@ -66,9 +66,9 @@ def has_full_scale(name: str, asked_for: bool) -> bool:
 
 
 def level_of(source: str, column: Column) -> Level | None:
-    """None if the field is blank, which says nothing about its scale."""
+    """None if it has no positive values and is not all zero either: that shows no scale."""
     values = column[~np.isnan(column)] if column.dtype.kind == "f" else column
-    if (peak := float(values.max(initial=0))) == 0:
+    if (peak := float(values.max(initial=0))) == 0 and (len(values) == 0 or values.any()):
         return None
     return Level(source, float(values.mean(dtype=np.float64)), peak)
 

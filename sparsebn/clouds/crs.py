@@ -1,8 +1,14 @@
 """Coordinate reference systems, held as text: WKT, or a code such as "EPSG:25832"."""
 
 import re
+from math import dist
+from typing import Any
+
+import numpy as np
 
 from sparsebn.extras import require
+
+_SAME_PLACE = 10.0
 
 
 def checked_crs(crs: object) -> str | None:
@@ -37,3 +43,26 @@ def is_geographic(crs: str) -> bool:
 def name_of(crs: str) -> str:
     """The name that WKT starts with, or a code as it is."""
     return named[1] if (named := re.search(r'"(.+?)"', crs)) else crs
+
+
+def differences(first: str, second: str, x: float, y: float) -> set[str]:
+    """What two systems disagree in at a point of the first: "place", "units", both or neither.
+
+    One system has many spellings, so this asks where the point would move. A change of datum
+    moves it a little, and another zone a long way. Local and unknown systems do not disagree.
+    """
+    pyproj = require("pyproj", "io")
+    try:
+        systems = pyproj.CRS(first), pyproj.CRS(second)
+        moved = pyproj.Transformer.from_crs(*systems, always_xy=True).transform(x, y)
+    except pyproj.exceptions.ProjError:
+        return set()
+    same_units = np.allclose(_units(systems[0]), _units(systems[1]), rtol=1e-4)
+    agree = {"place": dist(moved, (x, y)) < _SAME_PLACE, "units": same_units}
+    return {what for what, same in agree.items() if not same}
+
+
+def _units(system: Any) -> tuple[float, float]:
+    """In plan and in height. Where the height's is not given, it is the plan's, or metres."""
+    plan, _, *height = (axis.unit_conversion_factor for axis in system.axis_info)
+    return plan, height[0] if height else 1.0 if system.is_geographic else plan
