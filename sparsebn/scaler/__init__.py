@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import product
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 Name: TypeAlias = str | int
 Data: TypeAlias = "PointCloud | SparseCOO | DataFrame | ArrayLike"
+Kind = TypeVar("Kind", PointCloud, SparseCOO, "DataFrame", NDArray[Any])
 
 
 class Scaler(Transformer):
@@ -41,8 +42,8 @@ class Scaler(Transformer):
     ----------
     features : sequence of str or int, optional
         The columns to scale; those of a matrix go by position. Left out, they are the
-        `measurements()` of a cloud, or of a DataFrame with x, y and z. Of other data, they are all
-        numeric columns but those named as labels, such as "classification".
+        `measurements()` of a cloud, or of a DataFrame with coordinates. Of other data, they are
+        all numeric columns but those named as labels, such as "classification".
     by : str or int, optional
         A column, such as the flight line, each of whose values gets statistics of its own.
     shared : sequence of sequences of str or int
@@ -133,16 +134,7 @@ class Scaler(Transformer):
         fitted = self._after(data, getattr(self, "_fitted", None))
         return self._adopt(fitted) if fitted.has_rows else self  # A first tile may be empty.
 
-    @overload
-    def transform(self, data: PointCloud) -> PointCloud: ...
-    @overload
-    def transform(self, data: SparseCOO) -> SparseCOO: ...
-    @overload
-    def transform(self, data: NDArray[Any]) -> NDArray[np.floating[Any]]: ...
-    @overload
-    def transform(self, data: "DataFrame") -> "DataFrame": ...
-
-    def transform(self, data: Data) -> Data:
+    def transform(self, data: Kind) -> Kind:
         """Scale the features of `data`, which is left as it is.
 
         Parameters
@@ -161,18 +153,9 @@ class Scaler(Transformer):
         [[2.0], [nan]]
         """
         source = source_of(data)
-        return self._scaled(source, self._state().groups_in(source))
+        return cast(Kind, self._scaled(source, self._state().groups_in(source)))
 
-    @overload
-    def fit_transform(self, data: PointCloud, y: object = None) -> PointCloud: ...
-    @overload
-    def fit_transform(self, data: SparseCOO, y: object = None) -> SparseCOO: ...
-    @overload
-    def fit_transform(self, data: NDArray[Any], y: object = None) -> NDArray[np.floating[Any]]: ...
-    @overload
-    def fit_transform(self, data: "DataFrame", y: object = None) -> "DataFrame": ...
-
-    def fit_transform(self, data: Data, y: object = None) -> Data:
+    def fit_transform(self, data: Kind, y: object = None) -> Kind:
         """`fit`, and then `transform` the same data.
 
         Parameters
@@ -194,18 +177,9 @@ class Scaler(Transformer):
         fitted = self._start(source)
         groups = fitted.groups_in(source)
         self._adopt(fitted.after(source, groups))
-        return self._scaled(source, groups)
+        return cast(Kind, self._scaled(source, groups))
 
-    @overload
-    def inverse_transform(self, data: PointCloud) -> PointCloud: ...
-    @overload
-    def inverse_transform(self, data: SparseCOO) -> SparseCOO: ...
-    @overload
-    def inverse_transform(self, data: NDArray[Any]) -> NDArray[np.floating[Any]]: ...
-    @overload
-    def inverse_transform(self, data: "DataFrame") -> "DataFrame": ...
-
-    def inverse_transform(self, data: Data) -> Data:
+    def inverse_transform(self, data: Kind) -> Kind:
         """Bring scaled features back to their own units.
 
         Parameters
@@ -224,7 +198,7 @@ class Scaler(Transformer):
         """
         fitted, source = self._state(), source_of(data)
         lines = self._lines(fitted.groups_in(source), inverse=True)
-        return source.replaced(self.features_, lines.apply, fitted.restored_dtype)
+        return cast(Kind, source.replaced(self.features_, lines.apply, fitted.restored_dtype))
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> NDArray[np.object_]:
         """The names of the result's columns, which are those of the data that was fitted.

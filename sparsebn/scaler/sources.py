@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from sparsebn.backends import NUMPY, is_tensor
 from sparsebn.clouds import fields
 from sparsebn.clouds.cloud import PointCloud
+from sparsebn.clouds.readers.columns import axes_among
 from sparsebn.coo import SparseCOO
 from sparsebn.coo.casting import as_numpy
 from sparsebn.dtypes import FLOAT32, FLOAT64, PRECISIONS, dtype_name, is_real
@@ -159,9 +160,9 @@ class _FrameSource(_ColumnSource):
         kinds = zip(self.keys, self._frame.dtypes, strict=True)
         numeric = [name for name, dtype in kinds if dtype.kind in "iuf"]
         self.require(numeric, "the columns")
-        is_cloud = set(fields.AXES) <= set(numeric)
-        is_left_out = fields.reason_left_out if is_cloud else _is_label
-        return [name for name in numeric if not is_left_out(str(name), self.numbers(name))]
+        axes = axes_among(map(str, numeric)).values()
+        is_left_out = fields.reason_left_out if len(axes) == 3 else _is_label
+        return [n for n in numeric if n in axes or not is_left_out(str(n), self.numbers(n))]
 
     def with_columns(self, columns: dict[Any, NDArray[Any]]) -> Any:
         frame, series = self._frame.assign(), require("pandas", "io").Series

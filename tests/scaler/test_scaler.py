@@ -291,3 +291,10 @@ def test_it_needs_neither_scikit_learn_nor_pandas():
         print(sb.Scaler().fit_transform([[1], [3]]).tolist())
     """
     assert run_python(code) == "[[-1.0], [1.0]]"
+
+
+@pytest.mark.parametrize("axes", [["X", "Y", "Z"], ["Easting", "Northing", "Elevation"]])
+def test_a_frame_with_coordinates_under_other_names_is_a_cloud(axes):
+    columns = [*axes, "Intensity", "ReturnNumber", "GpsTime"]
+    frame = pytest.importorskip("pandas").DataFrame(np.eye(6), columns=columns)
+    assert sb.Scaler().fit(frame).features_ == (*axes, "Intensity")
