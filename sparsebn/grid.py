@@ -27,6 +27,8 @@ class VoxelGrid:
     origin: tuple[float, ...]
 
     def __init__(self, voxel_size: ArrayLike, origin: ArrayLike = (0.0, 0.0, 0.0)) -> None:
+        if getattr(voxel_size, "dtype", None) == np.float32:  # Its 0.1 is really 0.100000001.
+            voxel_size = np.asarray(voxel_size).astype(str).astype(float).tolist()
         corner, size = _numbers(origin, "origin"), _numbers(voxel_size, "voxel_size")
         if corner.ndim != 1 or not np.isfinite(corner).all():
             raise ValueError(f"origin is {origin!r}, but must be one finite number for each axis")

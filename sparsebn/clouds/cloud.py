@@ -41,6 +41,7 @@ class PointCloud:
     fields : dict of str to ndarray
         Every field, x, y and z too, in the type that it was stored in.
     xyz : ndarray of float64, shape (n, 3)
+        To move points, call `with_fields`, which changes this and the fields alike.
     crs : str or None
     dropped : int
         How many of the source's points were left out: those without a position, and those that a
@@ -271,6 +272,7 @@ class PointCloud:
         ([[2.0, 9.0]], [0, 0, 0])
         """
         names = self.measurements() if features is None else self._numeric(features, "features")
+        self._check_unedited()
         size = self.default_voxel_size() if voxel_size is None else voxel_size
         return pool(self.xyz, self.features(names), size, origin, names, return_inverse, is_label)
 
@@ -322,6 +324,18 @@ class PointCloud:
                     f"fields must have one value for each point, but {name!r} has shape "
                     f"{column.shape} and there are {length:,} points"
                 )
+
+    def _check_unedited(self) -> None:
+        """The coordinates are held twice, so an edit in place reaches only one of the two."""
+        self._check_lengths(len(self))
+        for start in range(0, len(self), _BLOCK_ROWS):
+            rows = slice(start, start + _BLOCK_ROWS)
+            for axis, column in zip(AXES, self.xyz[rows].T, strict=True):
+                if (self.fields[axis][rows] != column).any():
+                    raise ValueError(
+                        f"the cloud's xyz and its field {axis!r} differ, since one was edited in "
+                        f"place: move points with cloud.with_fields({axis}=...)"
+                    )
 
     def _place(self) -> None:
         """Gather the coordinates, and drop the points that lack one."""

@@ -64,7 +64,8 @@ class Slot(NamedTuple):
             numbers = values
             if self._is_scaled():
                 numbers = (values.astype(np.float64) - self.offset) / self.scale
-                numbers = numbers if self.dtype.kind == "f" else np.rint(numbers)
+            if is_rounded := numbers.dtype.kind == "f" and self.dtype.kind != "f":
+                numbers = np.rint(numbers)
             if self.no_data is not None:
                 numbers = np.where(np.isnan(values), self.no_data, numbers)
             numbers = numbers.astype(self.dtype)
@@ -74,8 +75,9 @@ class Slot(NamedTuple):
             stored[rows] = numbers
             back = self._decoded(numbers)
             wrong = differs(back, values)
-            if self._is_scaled() and wrong.any():  # 0.01 times 7 is not the float nearest to 0.07.
-                rounding = 2.0**-50 * (abs(back) + abs(self.offset))
+            if (is_rounded or self._is_scaled()) and wrong.any():
+                # 0.01 times 7 is not the float nearest to 0.07, nor is 7 scaled and restored 7.
+                rounding = 2.0**-50 * (abs(back) + abs(self.offset) + 2**20 * self.scale)
                 wrong &= ~(abs(back - values) <= rounding)
                 wrong &= values.dtype.kind != "f" or back.astype(values.dtype) != values
         return not wrong.any()

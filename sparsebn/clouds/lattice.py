@@ -30,6 +30,8 @@ _PHASE, _DENSITY, _ROUNDING, _FIRST = range(4)
 # more than its coordinate's rounding is on that boundary. These limit that slack, in voxels.
 _LEAST_SLACK, _MOST_SLACK = 1e-10, 1 / 32
 _ROUNDING_OF_FLOAT32, _ROUNDING_OF_FLOAT64 = 2.0**-23, 2.0**-50
+# Map coordinates keep their rounding when the tile's corner is subtracted from them.
+_ROUNDING_OF_MAPS, _MOST_INHERITED_SLACK = 2.0**-30, 1e-5
 
 
 def keys_of(
@@ -84,13 +86,17 @@ def _fit_grid(
         phase = corner - first * size
         phase[abs(phase) <= 4 * np.spacing(abs(corner))] = 0
         # Multiples of a size such as 0.5 are not rounded in float32.
-        rounded = was_float32 & ((size.astype(np.float32) != size) | (phase != 0))
+        rounded = was_float32 & ((size.astype(np.float32) != size) | (phase % 2**-8 != 0))
         rounding = np.where(rounded, _ROUNDING_OF_FLOAT32, _ROUNDING_OF_FLOAT64) / size
+        phase -= np.minimum(_ROUNDING_OF_MAPS, _MOST_INHERITED_SLACK * size)
         lowest, highest = np.array([[*map(_cell, x, phase, 1 / size, rounding)] for x in bounds])
     if origin is None:
         first, corner = lowest, lowest * size
     if not (abs(np.array([first, lowest, highest])) < 2**52).all():
-        raise ValueError(f"voxel_size {voxel_size!r} is finer than float64 at these coordinates")
+        raise ValueError(
+            f"voxel_size {voxel_size!r} is finer than float64 at these coordinates: "
+            "choose a larger size, or drop stray points"
+        )
     if occupied and (lowest < first).any():
         raise ValueError(f"points reach down to {bounds[0].tolist()}, below the origin {origin!r}")
     shape = tuple(int(cells) * occupied for cells in highest - first + 1)

@@ -105,3 +105,18 @@ def test_the_aerial_scan_is_like_a_las_tile():
     ground, tree = (cloud[cloud["classification"] == kind]["z"].mean() for kind in (2, 5))
     assert 5 < tree - ground < 15
     assert_same(sb.simulate_scan(aerial=True).xyz, cloud.xyz)
+
+
+@pytest.mark.parametrize("name", ["t_ns", "TIMEOFFSET", "adjustedtime", "TOW", "JulianDay", "Zeit"])
+def test_other_names_of_time(name):
+    cloud = sb.PointCloud({"x": [0], "y": [0], "z": [0], name: [0.5], "centimetres": [0.5]})
+    assert cloud.left_out() == {name: "time"}
+
+
+@pytest.mark.parametrize("part", [lambda cloud: cloud.xyz[:, 2], lambda cloud: cloud["z"]])
+def test_coordinates_edited_in_place_are_never_half_used(tmp_path, part):
+    cloud = sb.read_points(np.ones((20_000, 3)))
+    part(cloud)[-1] = 0
+    for use in (cloud.voxelize, lambda: sb.write_points(tmp_path / "a.ply", cloud)):
+        with pytest.raises(ValueError, match=r"edited in place.*with_fields\(z="):
+            use()

@@ -167,7 +167,8 @@ def test_extended_records_are_read_and_kept(paths):
 
 def test_a_field_edited_in_place_is_written(paths):
     cloud = sb.read_points(tile(paths[0], point_format=3))
-    cloud["classification"][1], cloud["intensity"][2], cloud["z"][3] = 6, 7, 0.07
+    cloud["classification"][1], cloud["intensity"][2] = 6, 7
+    cloud["z"][3] = cloud.xyz[3, 2] = 0.07
     sb.write_points(paths[1], cloud)
     las = laspy.read(paths[1])
     assert (las.classification[1], las.intensity[2], las.Z[3]) == (6, 7, 7)

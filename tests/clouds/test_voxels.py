@@ -118,6 +118,9 @@ def plane(x, y):
         (lambda n: np.float32(np.arange(n) / 10 - 60), 0.1),
         (lambda n: np.arange(n, dtype="f4") * np.float32(0.05), 0.05),
         (lambda n: np.float32(np.arange(n) / 10).astype(float), 0.1),
+        (lambda n: np.arange(n) / 10, np.float32(0.1)),
+        (lambda n: np.float32(np.arange(n) / 10 - 60), np.float32([0.1, 0.1, 0.1])),
+        (lambda n: np.arange(n) * 0.01 + 5_849_000.37 - 5_849_000.37, 0.01),
     ],
 )
 def test_a_point_on_a_boundary_starts_its_voxel(steps, size):
@@ -125,7 +128,12 @@ def test_a_point_on_a_boundary_starts_its_voxel(steps, size):
     x, rows = sb.voxelize(xyz, xyz, size, return_inverse=True)
     assert x.shape == (1, 1200, 50, 1, 3)
     assert_same(rows, np.arange(60_000))
-    assert sb.voxelize(xyz, xyz, size, origin=np.subtract(x.grid.origin, 7 * size)).nnz == 60_000
+    assert (
+        sb.voxelize(
+            xyz, xyz, size, origin=np.subtract(x.grid.origin, 7 * np.array(x.grid.voxel_size))
+        ).nnz
+        == 60_000
+    )
 
 
 @pytest.mark.parametrize(
@@ -140,6 +148,16 @@ def test_a_point_on_a_boundary_starts_its_voxel(steps, size):
 def test_a_point_short_of_a_boundary_stays_below(below, size, cell):
     xyz = np.full((1, 3), below)
     assert sb.voxelize(xyz, xyz, size).grid.origin[0] == cell * size
+
+
+def test_whole_map_coordinates_are_exact_beside_an_origin_at_a_half():
+    xyz = [[0, 5_400_000, 0], [0, 5_400_001, 0]]
+    assert sb.voxelize(xyz, xyz, 20, origin=(0, 5_399_980.5, 0)).indices[2].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["FID", "treeid", "return_number", "user_data", "ring"])
+def test_a_code_in_a_matrix_takes_the_majority(name):
+    assert sb.voxelize(np.zeros((3, 3)), [[1], [9], [9]], 1, names=[name]).values.item() == 9
 
 
 @pytest.mark.parametrize("count", [20, 3000, 50_000])

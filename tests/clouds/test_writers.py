@@ -74,3 +74,12 @@ def test_a_file_is_replaced_only_when_asked(tmp_path, suffix):
 def test_another_library_reads_the_ply(tmp_path):
     sb.write_points(tmp_path / "out.ply", cloud := sb.simulate_scan())
     assert_same(pytest.importorskip("trimesh").load(tmp_path / "out.ply").vertices, cloud.xyz)
+
+
+def test_fields_that_were_scaled_and_restored_fit_their_places_again(tmp_path):
+    cloud = round_trip(tmp_path / "a.las", sb.simulate_scan(aerial=True)[:2000])
+    scaler = sb.Scaler().fit(cloud)
+    restored = scaler.inverse_transform(scaler.transform(cloud))
+    assert (restored["red"] != cloud["red"]).any()
+    sb.write_points(tmp_path / "b.las", restored)
+    assert (tmp_path / "b.las").read_bytes() == (tmp_path / "a.las").read_bytes()

@@ -49,7 +49,7 @@ def write_points(path: PathLike, cloud: PointCloud, overwrite: bool = False) -> 
     if not isinstance(overwrite, bool | np.bool_):
         raise TypeError(f"overwrite must be True or False, not {overwrite!r:.60}")
     try:
-        cloud._check_lengths(len(cloud))
+        cloud._check_unedited()
         for name, column in cloud.fields.items():
             if not holds_numbers(column):
                 raise ValueError(f"the cloud's field {name!r} does not hold numbers: give it codes")
