@@ -4,6 +4,7 @@ from functools import update_wrapper
 from typing import Any, TypeVar
 
 import paddle
+from paddle.jit.sot.utils import no_eval_frame
 
 from sparsebn.core.arguments import checked_count, paddle_update
 from sparsebn.paddle.autograd import normalize
@@ -82,6 +83,9 @@ class BatchNorm(paddle.sparse.nn.BatchNorm):  # type: ignore[misc]
         update = None if frozen else paddle_update(self._momentum, False, True)
         settings = self._mean, self._variance, self._epsilon, update
         return normalize(input, self.weight, self.bias, settings)
+
+    # to_static would otherwise try to follow the call into the kernels.
+    forward = update_wrapper(no_eval_frame(forward), forward)
 
     def _by_paddle(self, input: Any) -> Any:
         chosen = self._use_global_stats

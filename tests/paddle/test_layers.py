@@ -136,3 +136,30 @@ def test_from_paddle_does_not_cut_a_gradient():
     with paddle.no_grad():
         assert_same(sb.SparseCOO.from_paddle(hidden).values, hidden.values().numpy())
     assert sb.SparseCOO.from_paddle(hidden.detach()).nnz == 50
+
+
+def test_it_trains_inside_to_static():
+    x = leaf(draw_cloud().coalesce())
+    model = convert(paddle.nn.Sequential(nn.BatchNorm(4), nn.ReLU()))
+    expected = model(x).values().numpy()
+    y = paddle.jit.to_static(model)(x).values()
+    y.sum().backward()
+    assert_same(y.numpy(), expected)
+    assert_same(model[0].bias.grad.numpy(), (expected > 0).sum(axis=0))
+
+
+def test_a_static_graph_gets_paddles_operator():
+    class Network(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm(4)
+            self.eval()
+
+        def forward(self, indices, values):
+            x = paddle.sparse.sparse_coo_tensor(indices, values, [2, 9, 9, 9, 4])
+            return self.norm(x).values()
+
+    cloud = draw_cloud()
+    inputs = paddle.to_tensor(cloud.indices), paddle.to_tensor(cloud.values)
+    y = paddle.jit.to_static(convert(Network()), full_graph=True)(*inputs)
+    assert_close(y.numpy(), Network()(*inputs).numpy(), 1e-5)
