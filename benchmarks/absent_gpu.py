@@ -54,11 +54,11 @@ def install(driver: Any) -> Any:
     return backend
 
 
-def dump(cubin: bytes, option: str) -> str:
+def dump(cubin: bytes, *options: str) -> str:
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, *options, file.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 

@@ -1,117 +1,129 @@
-"""Compiles every kernel variant for a GPU that need not exist, and inspects its machine code.
+"""Compiles the kernels for a GPU that need not exist, and holds their machine code to its costs.
 
-Run as `python -m tests.gpu.compile_only sm_90`. The public functions run as usual, but each launch
-stops after compiling, so the arguments and their specialization are the real ones.
+Run as `python -m tests.gpu.compile_only sm_90`. The public functions run as usual, so the variants
+are the real ones, but the launcher does nothing. It prints a line for each kernel. With `common`
+as a second argument it stops after the cases that networks mostly use.
 """
 
-import itertools
-import re
-import subprocess
 import sys
-import tempfile
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 import sparsebn as sb
-from sparsebn import backends, dense
-from sparsebn.backends.gpu.backend import LAUNCH_OPTIONS, GpuBackend
+from benchmarks import absent_gpu
+from sparsebn import dense
+from sparsebn.backends.gpu.launch import HARMLESS_SPILLS
+from tests.gpu.machine_code import costs_of
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
-DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-class Compiling(GpuBackend):
-    def __init__(self, target):
-        super().__init__(torch.device("cpu"))
-        self.kernels, self.launches, self.options = {}, 0, LAUNCH_OPTIONS[target.backend]
-
-    def launch(self, kernel, grid, *arguments):
-        compiled = kernel.warmup(*arguments, grid=grid, **self.options)
-        self.kernels[compiled.hash] = compiled
-        self.launches += 1
-
-    def launches_of(self, call, *arguments, **options):
-        before = self.launches
-        return call(*arguments, **options), self.launches - before
+SUMMING, WRITING = ("measure", "sum_gradients"), ("normalize", "input_gradient")
+MOST_FLOAT64, MOST_SPILLED = 320, 4 * HARMLESS_SPILLS
+# A gfx942 has the registers to keep as many threads going at 128 as an NVIDIA card does at 64.
+AMD_REGISTERS = 128
 
 
-def exercise(backend, shape, dtype, fusions):
-    x = torch.empty(shape, dtype=dtype)
-    vectors = [torch.empty(shape[1], dtype=getattr(torch, sb.statistics_dtype(dtype).name))] * 4
-    for is_test, (activation, residual) in itertools.product((False, True), fusions):
-        options = {"activation": activation, "residual": x if residual else None}
-        result, forward = backend.launches_of(
-            sb.batch_norm, x, *vectors, is_test, data_layout="NCHW", **options
-        )
-        _, backward = backend.launches_of(sb.batch_norm_grad, x, x, result)
-        assert (forward, backward) == (1 if is_test else 3, 3)
-    _, forward = backend.launches_of(dense.native_batch_norm, x, *vectors, True, 0.1, 1e-5)
-    _, backward = backend.launches_of(
-        dense.native_batch_norm_backward, x, x, *vectors[:3], *vectors[:2], True, 1e-5
-    )
-    assert (forward, backward) == (3, 3)
+class Case(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    activation: str | None = None
+    residual: bool = False
+    registers: int = 64
+    load: int = 16
+    """The bytes in each load."""
+    in_flight: int = 64
+    """The bytes that each thread has asked for at once."""
 
 
-def spills(kernel):
-    if "amdgcn" in kernel.asm:
-        return int(re.search(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1])
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage)))
+CASES = [
+    Case((1000, 64), torch.float16, "relu"),
+    Case((1000, 64), torch.float16, "relu", residual=True),
+    Case((1000, 64), torch.float32, "relu"),
+    Case((1000, 64), torch.float32),
+    Case((1000, 96), torch.bfloat16, "relu"),
+    Case((5, 48, 1000), torch.float16, "relu"),
+    Case((5, 48, 1004), torch.float16, load=8),
+    Case((5, 48, 1004), torch.float32, "leaky_relu", residual=True),
+    Case((5, 48, 49), torch.float32, load=4, in_flight=16),
+    Case((1001, 3), torch.float16, "relu", registers=80),
+    Case((1001, 5), torch.float32, registers=80),
+    Case((1000, 64), torch.float16, "gelu", registers=128, in_flight=32),
+    Case((1000, 64), torch.float32, "silu", residual=True, registers=128, in_flight=32),
+    Case((1000, 64), torch.float32, "gelu_tanh", registers=128, in_flight=32),
+    Case((1000, 64), torch.float64, "relu", registers=80),
+    Case((1000, 64), torch.float64, "gelu", registers=128, in_flight=32),
+]
+COMMON = 6
 
 
-def loop_loads(kernel):
-    """The load instructions in the blocks that LLVM's comments mark as part of a loop."""
-    code = kernel.asm["amdgcn" if "amdgcn" in kernel.asm else "ptx"]
-    blocks = re.split(r"^(?:\.LBB|\$L__BB|(?:;|//) %bb\.)", code, flags=re.MULTILINE)
-    loops = "".join(block for block in blocks if re.search("Loop Header|in Loop", block))
-    return set(re.findall(r"(?:ld\.global|(?:global|buffer)_load_)\S+", loops))
+def step(case, is_test=False):
+    x = torch.empty(case.shape, dtype=case.dtype)
+    vectors = [torch.empty(case.shape[1])] * 4
+    options = {"activation": case.activation, "residual": x if case.residual else None}
+    sb.batch_norm_grad(x, x, sb.batch_norm(x, *vectors, is_test, data_layout="NCHW", **options))
 
 
-def main(name):
-    driver = SimpleNamespace(
-        get_current_target=lambda: TARGETS[name],
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-    )
-    triton.runtime.driver.set_active(driver)
-    backend = Compiling(TARGETS[name])
-    backends.tensor_backend = lambda device: backend
+def faults(case, kernel, costs, on_amd):
+    """The names of the promises that this kernel breaks."""
+    promises = {"spills": costs.spilled <= MOST_SPILLED, "float64": costs.float64 <= MOST_FLOAT64}
+    if kernel in SUMMING + WRITING:
+        halved = kernel == "sum_gradients" and case.dtype.itemsize == 2
+        wide = [size for size in costs.in_flight if size >= min(case.load, 8 if halved else 16)]
+        promises["loads in flight"] = sum(wide) >= case.in_flight
+        promises["registers"] = costs.registers <= (AMD_REGISTERS if on_amd else case.registers)
+        if case.dtype == torch.float64:
+            del promises["float64"]
+        else:
+            streaming = costs.float64 if kernel in WRITING else costs.float64_in_loop
+            promises["no float64 for each element"] = streaming == 0
+    return [promise for promise, kept in promises.items() if not kept]
 
-    fusions = [(None, False), ("relu", False), ("relu", True)]
-    for dtype in DTYPES:
-        exercise(backend, (1001, 3), dtype, fusions)
-        exercise(backend, (5, 48, 1024), dtype, fusions)
-    exercise(backend, (300, 1024), torch.float16, fusions[1:2])
-    for kernel in backend.kernels.values():
-        if kernel.name not in ("from_batch", "merge_gradients"):
-            loads = loop_loads(kernel)
-            assert loads, kernel.name
-            wide = all(re.search(r"v4\.[bfu]32|v2\.[bfu]64|dwordx4", load) for load in loads)
-            assert wide, (kernel.name, loads, kernel.src.signature)
 
-    count = len(backend.kernels)
-    for shape in [(0, 3), (1, 3), (16, 3), (99_999, 3), (2**30, 3), (77, 48, 1024)]:
-        exercise(backend, shape, torch.float16, fusions)
-    # HIP has one more set of variants, for tensors over 2 GB.
-    assert len(backend.kernels) == count or name == "gfx942", "a row count caused a compile"
+def main(target, extent="all"):
+    launched = []
+    driver = absent_gpu.driver_for(absent_gpu.TARGETS[target])
+    driver.launcher_cls = lambda source, metadata: lambda *_: launched.append(source.name)
+    variants, broken = absent_gpu.install(driver).launch.variants, []
+    for case in CASES if extent == "all" else CASES[:COMMON]:
+        variants.clear()
+        step(case)
+        for kernel in {variant.name: variant for variant in variants}.values():
+            costs = costs_of(kernel)
+            print(*case[:4], kernel.name, costs)
+            if found := faults(case, kernel.name, costs, target.startswith("gfx")):
+                broken.append(f"{found}: {case[:4]} {kernel.name} {costs}")
+    assert not broken, "\n".join(broken)
 
-    for shape in [(9, 5, 7), (9, 5, 49)]:  # Runs that 16-byte loads would straddle.
-        exercise(backend, shape, torch.float16, fusions[1:2])
-    for kernel in backend.kernels.values():
-        assert spills(kernel) == 0, (kernel.name, kernel.src.signature)
-    print(f"{len(backend.kernels)} variants")
+    variants.clear()
+    for rows in (0, 1, 16, 99_999, 2**24):
+        launched.clear()
+        step(CASES[0]._replace(shape=(rows, 64)))
+        assert len(launched) == 6
+    step(CASES[5]._replace(shape=(77, 48, 24)))
+    assert not variants, "a row count or a run's length caused a compile"
+
+    launched.clear()
+    step(CASES[0], is_test=True)
+    assert launched[:2] == ["from_running", "normalize"]
+    assert len(launched) == 5
+
+    if extent == "all":
+        compile_the_rest(variants)
+    print("all costs hold")
+
+
+def compile_the_rest(variants):
+    """The rarer variants need only compile, and fit their registers."""
+    step(CASES[0]._replace(shape=(2**24 + 1, 64)))
+    step(CASES[5]._replace(shape=(2**15, 48, 1000)))
+    step(CASES[0]._replace(shape=(9, 5, 7)))
+    x, vector = torch.empty(9 * 64 + 1)[1:].view(9, 64), torch.empty(64)
+    result = sb.batch_norm(x, residual=x.double(), activation="silu", epsilon=0.0)
+    result.reserve_space.table = result.reserve_space.table[:7]
+    sb.batch_norm_grad(x, x.half(), result)
+    dense.native_batch_norm_backward(x, x, *[vector] * 5, True, 1e-5)
+    last = {variant.src.hash(): variant for variant in variants}
+    assert all(costs_of(variant).spilled <= MOST_SPILLED for variant in last.values())
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -9,6 +9,7 @@ from benchmarks.absent_gpu import dump
 class Costs(NamedTuple):
     registers: int
     spilled: int
+    """Bytes of stack for each thread."""
     float64: int
     """Instructions, conversions included."""
     float64_in_loop: int
@@ -22,7 +23,7 @@ def costs_of(kernel):
 
 
 def _nvidia(cubin):
-    text = dump(cubin, "-res-usage") + dump(cubin, "-sass")
+    text = dump(cubin, "-res-usage", "-sass")
     code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", text)
 
     # A load is in flight until something reads a register that it fills. The arrays' loads are
@@ -50,7 +51,7 @@ def _amd(text):
     code = [line.split(";")[0].strip() for line in text.splitlines()]
     labels = {line[:-1]: at for at, line in enumerate(code) if line.endswith(":")}
 
-    # Loads return in order, and a wait says how many may still be out.
+    # Loads return in order, and a wait says how many may still be out. Coefficients count here.
     pending, flights, loops = [], [], []
     for at, line in enumerate(code):
         if load := re.match(r"(?:global|buffer)_load_(?:dword(?:x(\d))?|(\w+))", line):
@@ -62,7 +63,7 @@ def _amd(text):
             pending = []
         flights.append(tuple(pending))
     registers = int(re.search(r"\.vgpr_count:\s*(\d+)", text)[1])
-    spilled = int(re.search(r"\.vgpr_spill_count:\s*(\d+)", text)[1])
+    spilled = 4 * int(re.search(r"\.vgpr_spill_count:\s*(\d+)", text)[1])
     wide = [bool(re.match(r"v_\w*f64", line)) for line in code]
     return _costs(registers, spilled, wide, flights, loops)
 

@@ -1,6 +1,7 @@
-"""The Triton kernels, run by the interpreter and built by the compiler."""
+"""The Triton kernels: run by the interpreter, built by the compiler, and sent to the launcher."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -11,10 +12,17 @@ from tests.support import ROOT, run_python
 pytest.importorskip("torch")
 pytest.importorskip("triton")
 
+pytestmark = pytest.mark.slow
+
 # The oldest Triton that is supported, if CI has installed it beside the newest.
 VERSIONS = {"installed": ""}
 if "SPARSEBN_OLD_TRITON" in os.environ:
     VERSIONS["oldest"] = os.environ["SPARSEBN_OLD_TRITON"]
+
+EDGES, LAYER = "tests/gpu/kernel_edges.py", "tests/torch/test_layer.py"
+CONFORMANCE = [
+    f"tests/conformance/test_{part}.py" for part in ("accuracy", "activations", "rules", "dense")
+]
 
 
 def run(version, *arguments, **environment):
@@ -32,24 +40,44 @@ def run(version, *arguments, **environment):
 
 @pytest.mark.parametrize(
     ("version", "tests"),
-    [("installed", f"tests/conformance/test_{part}.py") for part in ("accuracy", "rules", "dense")]
-    + [("installed", "tests/torch/test_layer.py")]
-    + [("oldest", "tests/conformance/test_rules.py")] * ("oldest" in VERSIONS),
+    [("installed", tests) for tests in ([EDGES, LAYER], CONFORMANCE[:1], CONFORMANCE[1:])]
+    + [("oldest", [EDGES, "-k", "not ends and not more_parts"])] * ("oldest" in VERSIONS),
 )
 def test_under_the_interpreter(version, tests):
     environment = {"TRITON_INTERPRET": "1", "SPARSEBN_TEST_ARRAYS": "cpu"}
-    assert " passed" in run(version, "pytest", "-q", "-p", "no:cacheprovider", tests, **environment)
-
-
-def test_the_interpreter_really_gets_cpu_tensors():
-    check = "import torch, sparsebn.backends as b; print(type(b.backend_for(torch.ones(1))))"
-    assert "GpuBackend" in run_python(check, TRITON_INTERPRET="1")
+    plugins = "-p", "no:cacheprovider", "-p", "tests.gpu.faithful_interpreter"
+    assert " passed" in run(version, "pytest", "-q", *plugins, *tests, **environment)
 
 
 @pytest.mark.parametrize(
-    ("version", "target"),
-    [("installed", target) for target in ("sm_80", "sm_90", "gfx942")]
-    + [("oldest", "sm_90")] * ("oldest" in VERSIONS),
+    ("version", "target", "extent"),
+    [("installed", "sm_89", "all")]
+    + [("installed", target, "common") for target in ("sm_80", "sm_90", "gfx942")]
+    + [("oldest", "sm_90", "common")] * ("oldest" in VERSIONS),
 )
-def test_every_variant_compiles_to_wide_loads_without_spills(version, target):
-    assert "variants" in run(version, "tests.gpu.compile_only", target)
+def test_the_machine_code_keeps_to_its_costs(version, target, extent):
+    assert "all costs hold" in run(version, "tests.gpu.compile_only", target, extent)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="Triton's launcher needs a C compiler")
+@pytest.mark.parametrize("version", VERSIONS)
+def test_through_tritons_own_launcher(version):
+    assert "all launches arrived" in run(version, "tests.gpu.real_launcher")
+
+
+def test_a_device_that_triton_cannot_use_has_no_backend():
+    code = """
+        import logging, sys, triton
+        from benchmarks.absent_gpu import Device, GPUTarget, driver_for
+        from sparsebn.backends import tensor_backend
+
+        logging.basicConfig(stream=sys.stdout)
+        for index, (capability, version) in enumerate([(75, "3.6.0"), (80, "3.5.1"), (80, "3.10.0")]):
+            triton.runtime.driver.set_active(driver_for(GPUTarget("cuda", capability, 32)))
+            triton.__version__ = version
+            print(type(tensor_backend(Device(index=index))).__name__)
+    """
+    old_card, nothing, old_triton, nothing_again, backend = run_python(code).splitlines()
+    assert "compute capability 8.0" in old_card
+    assert "older than 3.6" in old_triton
+    assert (nothing, nothing_again, backend) == ("NoneType", "NoneType", "GpuBackend")

@@ -7,7 +7,6 @@ the same reason a non-finite batch raises no warning, and a negative variance gi
 from functools import cache
 
 import torch
-import triton.language as tl
 
 from sparsebn.backends.gpu.channels import share_channels
 from sparsebn.backends.gpu.coefficients import GPU_TABLE_ROWS
@@ -30,15 +29,15 @@ class GpuBackend(TorchArrays):
 
     @cache  # noqa: B019  # Backends last as long as the process.
     def plan(self, signature: Signature) -> Plan:
-        return GpuPlan(self, signature, self.launch, self.device)
+        return GpuPlan(self, signature, self.launch)
 
     def moments(self, x: Array, layout: Layout, exact: bool) -> Array:
         wide = exact or x.itemsize == 8
-        appetite = appetite_for("measure", x.itemsize, 1, wide)
+        appetite = appetite_for("measure", x.itemsize, 1, False)
         tiling, grid, extent, part_count = share_out(layout, appetite, self.launch.processors)
         rows = part_count * MOMENT_ROWS
         parts = torch.empty(rows, layout[1], dtype=torch.float64, device=self.device)
-        self.launch(measure, grid, (x, parts), extent, (tiling, tl.float64 if wide else tl.float32))
+        self.launch(measure, grid, (x, parts), extent, (tiling, wide))
         return parts
 
     def finalize(

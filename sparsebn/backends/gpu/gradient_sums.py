@@ -43,13 +43,14 @@ def sum_gradients(
     leftover: tl.int64,
     tiling: tl.constexpr,
     fusion: tl.constexpr,
-    work: tl.constexpr,
+    wide: tl.constexpr,
 ) -> None:
+    work: tl.constexpr = tl.float64 if wide else tl.float32
     own, columns = own_share(tiling, rows, share, run, leftover), own_columns(tiling)
     sums = _sums(
         x, y_grad, kept, table, tiling, own, columns, fusion, work, tiling.height, tiling.depth
     )
-    if work == tl.float64:
+    if wide:
         store_part(parts, tiling, columns, sums, True)
     else:
         size = tl.abs(sums[2].to(tl.float32)) + tl.abs(sums[3].to(tl.float32))
@@ -59,10 +60,10 @@ def sum_gradients(
         if any_column(tiling, ~sound):
             # An element for each thread, so that the rare case does not set the register count.
             height: tl.constexpr = _THREADS // tiling.breadth
-            wide = _sums(
+            again = _sums(
                 x, y_grad, kept, table, tiling, own, columns, fusion, tl.float64, height, 1
             )
-            store_part(parts, tiling, columns, wide, ~sound)
+            store_part(parts, tiling, columns, again, ~sound)
 
 
 @triton.jit
@@ -81,7 +82,7 @@ def _sums(
 ) -> Any:
     """The sums of 1, d, g and g * d, in float64."""
     line = load_line(table, tiling.channels, columns[1], fusion.work)
-    zero = tl.zeros([height, tiling.breadth], work)
+    zero = tl.zeros([height, columns[0].shape[1]], work)
     sums = zero, zero, zero, zero, zero, zero
     for row in range(own[0], own[1], height * depth):
         loaded = ()  # type: Any
@@ -93,7 +94,7 @@ def _sums(
                 sums = _add(sums, loaded[step], line, fusion)
     d, g, gd = _totals(tiling, sums)
     if tiling.ragged:
-        nothing = tl.zeros([1, tiling.breadth], work)
+        nothing = tl.zeros(columns[0].shape, work)
         last = _read(x, y_grad, kept, leftovers(tiling, own, columns))
         more = _totals(tiling, _add((nothing,) * 6, last, line, fusion))
         d, g, gd = d + more[0], g + more[1], gd + more[2]

@@ -25,9 +25,10 @@ def input_gradient(
     leftover: tl.int64,
     tiling: tl.constexpr,
     fusion: tl.constexpr,
-    work: tl.constexpr,
+    wide: tl.constexpr,
 ) -> None:
     """Without a trend the statistics are constants."""
+    work: tl.constexpr = tl.float64 if wide else tl.float32
     own, columns = own_share(tiling, rows, share, run, leftover), own_columns(tiling)
     place = tile(tiling, own, columns, own[0], tl.arange(0, tiling.height * tiling.depth))
     _write(

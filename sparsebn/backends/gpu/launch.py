@@ -18,6 +18,9 @@ from triton.runtime import driver
 
 Tensors = tuple[torch.Tensor | None, ...]
 
+HARMLESS_SPILLS = 4
+"""Words of stack that cost less than a lost program. LLVM can reserve two that it never uses."""
+
 _OLDEST_TRITON, _OLDEST_NVIDIA = (3, 6), 80
 _POINTERS = {
     torch.float16: "*fp16",
@@ -43,7 +46,9 @@ class Launcher:
 
     def __init__(self, index: int) -> None:
         self.index, self.driver = index, driver.active
-        self.variants: dict[Hashable, Any] = {}
+        self.loaded: dict[Hashable, tuple[Any, ...]] = {}
+        # Triton unloads a variant that is dropped, which must not happen during a graph's capture.
+        self.variants: list[Any] = []
         device = self.driver.get_device_interface()
         self.on_device = device.device
         self.processors = device.get_device_properties(index).multi_processor_count
@@ -53,7 +58,7 @@ class Launcher:
                 raise RuntimeError(f"Triton {triton.__version__} is older than 3.6")
             if self.target.backend == "cuda" and self.target.arch < _OLDEST_NVIDIA:
                 raise RuntimeError("Triton needs a card of compute capability 8.0 or more")
-            self._compile(_nothing, Grid(1, 64), (None,), (), True)
+            self._compile(_nothing, Grid(1, 64), [None], (), True)
 
     def __call__(
         self,
@@ -66,26 +71,25 @@ class Launcher:
         if self.driver.get_current_device() != self.index:
             with self.on_device(self.index):
                 return self(kernel, grid, tensors, numbers, constants)
-        dtypes: list[torch.dtype | None] = []
-        addresses: list[int | None] = []
-        bits = 0
+        kinds: list[Any] = [kernel.fn, constants]
+        addresses, bits = [], 0
         for tensor in tensors:
             if tensor is None:
-                dtypes.append(None)
-                addresses.append(None)
+                kinds.append(None)
+                addresses.append(0)
             else:
-                dtypes.append(tensor.dtype)
+                kinds.append(tensor.dtype)
                 addresses.append(address := tensor.data_ptr())
                 bits |= address
-        aligned = bits % _ALIGNMENT == 0
-        key = kernel.fn, constants, aligned, *dtypes
-        if (variant := self.variants.get(key)) is None:
-            variant = self._compile(kernel, grid, tuple(dtypes), constants, aligned)
-            self.variants[key] = variant
+        key = *kinds, (aligned := bits % _ALIGNMENT == 0)
+        if (loaded := self.loaded.get(key)) is None:
+            variant = self._compile(kernel, grid, kinds[2:], constants, aligned)
+            loaded = self.loaded[key] = variant.run, variant.function, variant.packed_metadata
+        run, function, metadata = loaded
+        stream = self.driver.get_current_stream(self.index)
         # As in Triton's own launch, but with no metadata for profilers and neither of their hooks.
-        variant.run(
-            grid.programs, 1, 1, self.driver.get_current_stream(self.index),
-            variant.function, variant.packed_metadata, None, None, None,
+        run(
+            grid[0], 1, 1, stream, function, metadata, None, None, None,
             *addresses, *numbers, *constants,
         )  # fmt: skip
         return None
@@ -94,7 +98,7 @@ class Launcher:
         self,
         kernel: Any,
         grid: Grid,
-        dtypes: tuple[torch.dtype | None, ...],
+        dtypes: list[torch.dtype | None],
         constants: tuple[Hashable, ...],
         aligned: bool,
     ) -> Any:
@@ -115,14 +119,15 @@ class Launcher:
         return self._load(ASTSource(kernel, signature, fixed, attributes), grid)
 
     def _load(self, source: Any, grid: Grid) -> Any:
-        """Compile within the grid's registers, or the next limit at which nothing is spilled."""
+        """Compile within the grid's registers, or the next limit at which the kernel fits."""
         # The paired sums and the ReLU's gate count on every rounding being where it is written.
         options = {"num_warps": grid.threads // self.target.warp_size, "enable_fp_fusion": False}
         limits = [{"maxnreg": limit} for limit in _REGISTER_LIMITS if limit >= grid.registers]
         for limit in limits if self.target.backend == "cuda" else [{}]:
             variant = triton.compile(source, self.target, options | limit)
             variant[1, 1, 1]  # Builds the launcher and loads the code, but launches nothing.
-            if not variant.n_spills:
+            self.variants.append(variant)
+            if variant.n_spills <= HARMLESS_SPILLS:
                 break
         return variant
 

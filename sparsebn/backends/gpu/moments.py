@@ -35,19 +35,22 @@ def measure(
     run: tl.int64,
     leftover: tl.int64,
     tiling: tl.constexpr,
-    work: tl.constexpr,
+    wide: tl.constexpr,
 ) -> None:
+    work: tl.constexpr = tl.float64 if wide else tl.float32
     own, columns = own_share(tiling, rows, share, run, leftover), own_columns(tiling)
     sums = _settled_sums(x, tiling, own, columns, work, tiling.height, tiling.depth)
-    if work == tl.float64:
+    if wide:
         _store(parts, tiling, own, columns, sums, True)
     else:
         finite = sums[2] < float("inf")
         _store(parts, tiling, own, columns, sums, finite)
         if any_column(tiling, ~finite):
             # An element for each thread, so that the rare case does not set the register count.
-            wide = _settled_sums(x, tiling, own, columns, tl.float64, _THREADS // tiling.breadth, 1)
-            _store(parts, tiling, own, columns, wide, ~finite)
+            again = _settled_sums(
+                x, tiling, own, columns, tl.float64, _THREADS // tiling.breadth, 1
+            )
+            _store(parts, tiling, own, columns, again, ~finite)
 
 
 @triton.jit
@@ -90,7 +93,7 @@ def _sums(
     height: tl.constexpr,
     depth: tl.constexpr,
 ) -> Any:
-    deviations = tl.zeros([height, tiling.breadth], pivot.dtype)
+    deviations = tl.zeros([height, columns[0].shape[1]], pivot.dtype)
     squares = deviations
     for row in range(own[0], own[1], height * depth):
         loaded = ()  # type: Any

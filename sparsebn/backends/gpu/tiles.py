@@ -69,12 +69,12 @@ class Sharing(NamedTuple):
 
 
 @cache
-def appetite_for(job: str, itemsize: int, arrays: int, heavy: bool) -> Appetite:
-    """For a kernel that reads this many arrays. Float64 or a smooth activation is `heavy`."""
+def appetite_for(job: str, itemsize: int, arrays: int, smooth: bool) -> Appetite:
+    """For a kernel that reads this many arrays, the widest of which has this itemsize."""
     # Each lane of the gradient sums takes ten registers, so 16-bit data gets twice the loads there.
     lanes = min(16 // itemsize, 4 if job == "sum" else _MOST_LANES)
     depth = max(2, triton.next_power_of_2(triton.cdiv(64, arrays * lanes * itemsize)))
-    return Appetite(lanes, depth, 80 if heavy else 64, job != "write")
+    return Appetite(lanes, depth, 80 if smooth or itemsize == 8 else 64, job != "write")
 
 
 @lru_cache(maxsize=1024)
@@ -190,7 +190,7 @@ def total(tiling: tl.constexpr, terms: tl.tensor) -> Any:
     if terms.dtype == tl.float32:  # tl.sum promises no order, and a long chain would lose digits.
         for _ in tl.static_range(3):
             if terms.shape[0] > 8:
-                terms = tl.sum(tl.reshape(terms, [terms.shape[0] // 4, 4, tiling.breadth]), 1)
+                terms = tl.sum(tl.reshape(terms, [terms.shape[0] // 4, 4, terms.shape[1]]), 1)
     if tiling.along_runs:
         return tl.sum(tl.sum(terms, 1), 0)
     else:

@@ -31,13 +31,13 @@ def merge_gradients(
     trend: tl.tensor,
     part_count: tl.int64,
     channels: tl.int64,
-    centred_in: tl.constexpr,
+    fusion: tl.constexpr,
     recentre: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     """Fill the outputs that are given.
 
-    `centred_in` is the dtype of the line whose d the parts sum, or None if d is x - mean.
+    The parts are sums of the d of `fusion`'s line, or without one of x - mean.
     """
     own = own_channels(channels, block)
     count = tl.zeros([block], tl.float64)
@@ -49,8 +49,8 @@ def merge_gradients(
 
     pivot, offset = load_row(table, PIVOT, own), load_row(table, OFFSET, own)
     invstd = load_row(table, INVSTD, own)
-    if centred_in is not None:
-        _, _, unit, shift = centring(pivot, offset, invstd, centred_in)
+    if fusion is not None:
+        _, _, unit, shift = centring(pivot, offset, invstd, fusion.work)
         d, gd = d * unit + count * shift, gd * unit + g * shift
     if sums is not None:
         store_rows(sums, own, (count, d, g, gd))
