@@ -24,7 +24,7 @@ from benchmarks.cases import LAYER_SHAPES, RAW_SHAPES
 from benchmarks.harness import ROUNDS, summarize
 from sparsebn.testing import reference_batch_norm
 
-TESTS = ["tests/conformance", "tests/torch/test_layer.py", "tests/gpu/on_device.py"]
+TESTS = ["tests/conformance", "tests/torch", "tests/gpu/kernel_edges.py", "tests/gpu/on_device.py"]
 CALLS = 10
 _MIN_BANDWIDTH_BYTES = 200e6
 

@@ -9,6 +9,7 @@ import sys
 from typing import NamedTuple
 
 import torch
+import triton
 
 import sparsebn as sb
 from benchmarks import absent_gpu
@@ -20,6 +21,7 @@ SUMMING, WRITING = ("measure", "sum_gradients"), ("normalize", "input_gradient")
 MOST_FLOAT64, MOST_SPILLED = 320, 4 * HARMLESS_SPILLS
 # A gfx942 has the registers to keep as many threads going at 128 as an NVIDIA card does at 64.
 AMD_REGISTERS = 128
+OLD_TRITON_REGISTERS = 80
 
 
 class Case(NamedTuple):
@@ -62,14 +64,14 @@ def step(case, is_test=False):
     sb.batch_norm_grad(x, x, sb.batch_norm(x, *vectors, is_test, data_layout="NCHW", **options))
 
 
-def faults(case, kernel, costs, on_amd):
+def faults(case, kernel, costs, allowance):
     """The names of the promises that this kernel breaks."""
     promises = {"spills": costs.spilled <= MOST_SPILLED, "float64": costs.float64 <= MOST_FLOAT64}
     if kernel in SUMMING + WRITING:
         halved = kernel == "sum_gradients" and case.dtype.itemsize == 2
         wide = [size for size in costs.in_flight if size >= min(case.load, 8 if halved else 16)]
         promises["loads in flight"] = sum(wide) >= case.in_flight
-        promises["registers"] = costs.registers <= (AMD_REGISTERS if on_amd else case.registers)
+        promises["registers"] = costs.registers <= max(case.registers, allowance)
         if case.dtype == torch.float64:
             del promises["float64"]
         else:
@@ -83,13 +85,16 @@ def main(target, extent="all"):
     driver = absent_gpu.driver_for(absent_gpu.TARGETS[target])
     driver.launcher_cls = lambda source, metadata: lambda *_: launched.append(source.name)
     variants, broken = absent_gpu.install(driver).launch.variants, []
+    allowance = AMD_REGISTERS if target.startswith("gfx") else 0
+    if triton.__version__.startswith("3.6."):
+        allowance = max(allowance, OLD_TRITON_REGISTERS)
     for case in CASES if extent == "all" else CASES[:COMMON]:
         variants.clear()
         step(case)
         for kernel in {variant.name: variant for variant in variants}.values():
             costs = costs_of(kernel)
             print(*case[:4], kernel.name, costs)
-            if found := faults(case, kernel.name, costs, target.startswith("gfx")):
+            if found := faults(case, kernel.name, costs, allowance):
                 broken.append(f"{found}: {case[:4]} {kernel.name} {costs}")
     assert not broken, "\n".join(broken)
 

@@ -24,7 +24,7 @@ def fresh_tilings():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_a_pivot_that_the_sampled_rows_mislead(kind, dtype):
     rng, row = np.random.default_rng(0), np.arange(2048)[:, None]
-    x = np.where(row % 2 ** (np.arange(64) % 8) == 0, 1e3, 1.0) * rng.uniform(1, 2, 64)
+    x = np.where(row % 2 ** (1 + np.arange(64) % 7) == 0, 1e3, 1.0) * rng.uniform(1, 2, 64)
     result = check_exact(x := kind(x + rng.normal(size=x.shape), dtype), y_grad=x)
     assert_close(f64(result.variance_out) / f64(x).var(axis=0), 1, 5e-7)
 

@@ -7,11 +7,13 @@ the bytes that the compiled kernel's parameters call for.
 import ctypes
 import os
 import re
+import shutil
 import struct
 import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -20,12 +22,11 @@ from triton.backends.nvidia import driver as nvidia
 import sparsebn as sb
 from benchmarks import absent_gpu
 from sparsebn import backends
-from sparsebn.backends.gpu.launch import Launcher
 
 STREAM = 0x7F00_0000_1234
 WORKING_FUNCTIONS = """
 int (*on_launch)(void *, long, void *);
-int cuLaunchKernelEx(void *config, long f, void *parameters) { return on_launch(config, f, parameters); }
+int cuLaunchKernelEx(void *config, long f, void *values) { return on_launch(config, f, values); }
 int cuCtxGetCurrent(long *context) { *context = 1; return 0; }
 int cuModuleLoadData(long *module) { *module = 1; return 0; }
 int cuModuleGetFunction(long *function) { static long count; *function = ++count; return 0; }
@@ -92,20 +93,19 @@ def check_launches(libcuda):
     assert current == [1]
 
 
-def check_that_a_missing_compiler_is_noticed(choose, folder):
-    """By the launcher's own build in Triton 3.6, and by the driver's in later ones."""
+def check_that_a_missing_compiler_is_noticed(folder):
     driver = absent_gpu.driver_for(absent_gpu.TARGETS["sm_89"])
-    driver.launcher_cls = lambda *arguments: (nvidia.CudaUtils(), nvidia.CudaLauncher(*arguments))
-    driver.utils = nvidia.CudaUtils()
+    driver.launcher_cls = lambda source, metadata: nvidia.CudaUtils()
     triton.runtime.driver.set_active(driver)
-    Launcher(0)
-    os.environ |= {"CC": f"{folder}/no-compiler", "TRITON_CACHE_DIR": f"{folder}/cache"}
-    assert choose(absent_gpu.Device(index=1)) is None
+    os.environ["CC"] = f"{folder}/cc"  # Triton remembers the name, so the file appears afterwards.
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=f"{folder}/cache"):
+        assert backends.tensor_backend(absent_gpu.Device(index=1)) is None
+    os.symlink(shutil.which("cc"), os.environ["CC"])
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        tensor_backend = backends.tensor_backend
-        check_launches(build_libcuda(scratch))
-        check_that_a_missing_compiler_is_noticed(tensor_backend, scratch)
+        library = build_libcuda(scratch)
+        check_that_a_missing_compiler_is_noticed(scratch)
+        check_launches(library)
     print("all launches arrived")

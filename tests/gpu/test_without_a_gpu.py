@@ -19,9 +19,11 @@ VERSIONS = {"installed": ""}
 if "SPARSEBN_OLD_TRITON" in os.environ:
     VERSIONS["oldest"] = os.environ["SPARSEBN_OLD_TRITON"]
 
-EDGES, LAYER = "tests/gpu/kernel_edges.py", "tests/torch/test_layer.py"
+EDGES = "tests/gpu/kernel_edges.py"
+LAYER = ["tests/torch/test_layer.py", "-k", "not ordinary_tensors"]  # Those are large.
 CONFORMANCE = [
-    f"tests/conformance/test_{part}.py" for part in ("accuracy", "activations", "rules", "dense")
+    f"tests/conformance/test_{part}.py"
+    for part in ("accuracy", "activations", "rules", "dense", "per_cloud")
 ]
 
 
@@ -40,7 +42,7 @@ def run(version, *arguments, **environment):
 
 @pytest.mark.parametrize(
     ("version", "tests"),
-    [("installed", tests) for tests in ([EDGES, LAYER], CONFORMANCE[:1], CONFORMANCE[1:])]
+    [("installed", tests) for tests in ([EDGES, *LAYER], CONFORMANCE[:1], CONFORMANCE[1:])]
     + [("oldest", [EDGES, "-k", "not ends and not more_parts"])] * ("oldest" in VERSIONS),
 )
 def test_under_the_interpreter(version, tests):
@@ -72,7 +74,7 @@ def test_a_device_that_triton_cannot_use_has_no_backend():
         from sparsebn.backends import tensor_backend
 
         logging.basicConfig(stream=sys.stdout)
-        for index, (capability, version) in enumerate([(75, "3.6.0"), (80, "3.5.1"), (80, "3.10.0")]):
+        for index, capability, version in [(0, 75, "3.6.0"), (1, 80, "3.5.1"), (2, 80, "3.10.0")]:
             triton.runtime.driver.set_active(driver_for(GPUTarget("cuda", capability, 32)))
             triton.__version__ = version
             print(type(tensor_backend(Device(index=index))).__name__)
