@@ -18,12 +18,12 @@ from tests.support import ROOT, draw
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```py" in page.read_text()
+    if "```py" in page.read_text("utf-8")
 ]
 MODULES = sorted(
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for path in (ROOT / "sparsebn").rglob("*.py")
-    if ">>> " in path.read_text()
+    if ">>> " in path.read_text("utf-8")
 )
 INTERNAL = {"on_host", "host_indices", "extra_repr", "reset_parameters"}
 """Methods for the library's own use, or for PyTorch's."""
@@ -86,7 +86,7 @@ def test_public_names_list_their_parameters_and_have_an_example(package):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_manual(page, tmp_path, monkeypatch):
     blocks = re.findall(
-        r"^```(python|pycon)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL
+        r"^```(python|pycon)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL
     )
     code = "".join(block for _, block in blocks)
     if missing := lacks(code):
@@ -107,7 +107,9 @@ def test_manual(page, tmp_path, monkeypatch):
 def test_the_manuals_commands(tmp_path, monkeypatch):
     pytest.importorskip("tqdm")
     monkeypatch.chdir(tmp_path)
-    commands = re.findall(r"^    sparsebn (.*)", (ROOT / "docs" / "scaling.md").read_text(), re.M)
+    commands = re.findall(
+        r"^    sparsebn (.*)", (ROOT / "docs" / "scaling.md").read_text("utf-8"), re.M
+    )
     for folder, *options in map(str.split, commands):
         (tmp_path / folder).mkdir()
         np.save(tmp_path / folder / "tile.npy", draw((99, 4)))
@@ -118,9 +120,9 @@ def test_the_manuals_commands(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_manuals_torchrun_example(tmp_path):
     pytest.importorskip("torch")
-    page = (ROOT / "docs" / "scaling.md").read_text()
+    page = (ROOT / "docs" / "scaling.md").read_text("utf-8")
     script, arguments = re.search(r"```python\n(.*?)```\s+torchrun (.*?)\n", page, re.S).groups()
-    (tmp_path / "train.py").write_text(script)
+    (tmp_path / "train.py").write_text(script, "utf-8")
     command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     job = subprocess.run([*command, *arguments.split()], cwd=tmp_path, env=environment, timeout=200)

@@ -22,8 +22,9 @@ class Arrays(Protocol):
     def traits(self, x: Any, axis: int, other: Any, parameters: Parameters) -> Traits | None:
         """The arguments' kinds and x's layout, or None if any argument is irregular.
 
-        Regular ones are None, or are contiguous in this backend's memory, with `other` shaped like
-        x and one parameter for each channel. Of those, checks can tell only kinds apart.
+        Regular ones are None, or are contiguous in this backend's memory, with `other` laid out
+        like x and one parameter for each channel. Of those, checks can tell only kinds apart. A
+        backend may count images in PyTorch's channels-last format as regular too.
         """
 
     def adopt(self, array: Any, role: str) -> Array:
@@ -58,7 +59,7 @@ class Arrays(Protocol):
         """A packed copy."""
 
     def empty_like(self, array: Array, dtype: Any) -> Array:
-        """A packed array of the same shape, with the dtype of an adopted one."""
+        """A new array laid out like a packed or regular one, with the dtype of an adopted one."""
 
     def dtype_for(self, precision: Precision) -> Any: ...
 

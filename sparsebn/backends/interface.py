@@ -121,9 +121,9 @@ class Reserve:
     layout: Layout
     batch_statistics: bool
     peers: Peers | None = None
+    order: Order = None
     kept: Array | None = None
     """The array that `signature.kept` names."""
-    order: Order = None
     overwritten: str | None = None
     """The name of an input that the backward needs, if `out` was that input."""
     clouds: Clouds | None = None

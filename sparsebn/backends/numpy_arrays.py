@@ -63,14 +63,6 @@ class NumpyArrays:
     def is_packed(self, array: Array) -> bool:
         return array.flags.c_contiguous and array.dtype.isnative  # type: ignore[no-any-return]
 
-    def pack(self, array: Array) -> Array:
-        packed = self.empty_like(array, array.dtype)
-        packed[...] = array
-        return packed
-
-    def empty_like(self, array: Array, dtype: Any) -> Array:
-        return np.empty(array.shape, dtype if dtype.isnative else dtype.newbyteorder())
-
     def dtype_for(self, precision: Precision) -> Any:
         return numpy_dtype(precision.name)
 

@@ -26,6 +26,10 @@ from sparsebn.dtypes import PRECISIONS, Precision
 MIN_FLOAT32_EPSILON = 1e-25
 
 
+class NegativeVarianceError(ValueError):
+    """Its message is the channels. The core adds what the caller calls the variance."""
+
+
 class Backend(Arrays, Protocol):
     def moments(self, x: Array, layout: Layout, exact: bool) -> Array:
         """One or more parts' moments, stacked. `exact` rules out float32 partial sums."""

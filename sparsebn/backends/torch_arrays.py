@@ -11,7 +11,8 @@ from torch import Tensor
 from sparsebn.backends.arrays import Overlap, Traits, order_by_strides
 from sparsebn.backends.interface import Array, Order, Parameters, layout_of
 from sparsebn.backends.numpy_arrays import NumpyArrays
-from sparsebn.dtypes import Precision, dtype_name
+from sparsebn.dtypes import Precision, dtype_name, is_numeric
+from sparsebn.torch_internals import is_transformed
 
 _NUMPY = NumpyArrays()
 _CPU = torch.device("cpu")
@@ -27,17 +28,19 @@ class TorchArrays:
         if len(shape) < 2 or not shape[axis]:
             return None
         vector = (shape[axis],)
-        for tensor, expected in zip(
-            (x, other, *parameters), (shape, shape, *[vector] * 4), strict=True
-        ):
-            if tensor is not None and not (
-                isinstance(tensor, Tensor)
-                and self._is_addressable(tensor)
-                and tensor.is_contiguous()
-                and tensor.shape == expected
-            ):
-                return None
-            kinds.append(None if tensor is None else tensor.dtype)
+        try:
+            for place, tensor in enumerate((x, other, *parameters)):
+                if tensor is not None and not (
+                    tensor.is_contiguous()
+                    and tensor.data_ptr()
+                    and tensor.shape == (shape if place < 2 else vector)
+                    and tensor.device == self.device
+                    and not tensor.is_neg()
+                ):
+                    return None
+                kinds.append(None if tensor is None else tensor.dtype)
+        except (AttributeError, RuntimeError):  # Not a tensor, or one without strides.
+            return None
         layout = (shape[0], shape[1], 1) if len(shape) == 2 else layout_of((*shape,), axis)
         return (self, *kinds), layout
 
@@ -48,7 +51,9 @@ class TorchArrays:
         if place != self.device:
             raise ValueError(f"{role} is on {place} but the values are on {self.device}")
         if not isinstance(array, Tensor):
-            return as_tensor(_NUMPY.adopt(array, role))
+            if not is_numeric((array := _NUMPY.adopt(array, role)).dtype):
+                raise TypeError(f"{role} must hold real numbers, not {array.dtype}")
+            return as_tensor(array)
         if array.layout is not _STRIDED:
             raise TypeError(f"{role} has the layout {array.layout}, but must be a dense tensor")
         array = array.detach().clone()  # Works out a lazy negation or lazy zeros.
@@ -60,7 +65,7 @@ class TorchArrays:
 
     def adopt_vector(self, vector: Any, role: str) -> Array:
         if not hasattr(vector, "dtype"):  # A list is on no device.
-            vector = torch.as_tensor(np.array(vector), device=self.device)
+            vector = TorchArrays(_CPU).adopt(vector, role).to(self.device)
         return self.adopt(vector, role)
 
     def adopt_target(self, array: Any, role: str) -> Array:
@@ -82,11 +87,15 @@ class TorchArrays:
         return vector if vector.is_contiguous() else vector.detach().contiguous()
 
     def needs_gradient(self, x: Array, scale: Any, bias: Any, residual: Any) -> bool:
-        return torch.is_grad_enabled() and (
-            x.requires_grad
-            or getattr(scale, "requires_grad", False)
-            or getattr(bias, "requires_grad", False)
-            or getattr(residual, "requires_grad", False)
+        # Under forward-mode AD, the record refuses a tangent that would otherwise be lost.
+        return is_transformed() or (
+            torch.is_grad_enabled()
+            and (
+                x.requires_grad
+                or getattr(scale, "requires_grad", False)
+                or getattr(bias, "requires_grad", False)
+                or getattr(residual, "requires_grad", False)
+            )
         )
 
     def release(self, array: Array) -> Array:
@@ -104,9 +113,11 @@ class TorchArrays:
         return _detached(array).contiguous()
 
     def empty_like(self, array: Array, dtype: Any) -> Array:
-        if dtype is array.dtype and array.is_contiguous():
-            return torch.empty_like(array)
-        return array.new_empty(array.shape, dtype=dtype)
+        return (
+            torch.empty_like(array)
+            if dtype is array.dtype
+            else torch.empty_like(array, dtype=dtype)
+        )
 
     def dtype_for(self, precision: Precision) -> Any:
         return getattr(torch, precision.name)

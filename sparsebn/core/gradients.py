@@ -1,7 +1,6 @@
 """The backward. It takes its layout and its kernels from the forward."""
 
 from collections.abc import Hashable
-from operator import is_
 from typing import Any, NamedTuple
 
 from sparsebn.backends import backend_for
@@ -60,9 +59,9 @@ def backward(
             f"the forward overwrote {name}, which its gradient needs: do not pass out={name}"
         )
     backend, signature = backend_for(x), reserve.signature
-    kinds, _ = backend.traits(x, reserve.axis, y_grad, _NO_PARAMETERS) or (None, None)
+    kinds, layout = backend.traits(x, reserve.axis, y_grad, _NO_PARAMETERS) or (None, None)
     table = backend.adopt_table(reserve.table, "the forward's result")
-    plain = out is None and reserve.order is None and not signature.kept
+    plain = out is None and layout == reserve.layout and not signature.kept
     if plain and (plan := _approved.get((kinds, signature))) and x.shape == reserve.shape:
         operands, kept, target = None, None, None
     else:
@@ -72,7 +71,8 @@ def backward(
             backend.plan(signature),
         )
         x, y_grad, kept, target = _checked(operands, x, y_grad, reserve, out)
-        if plain and kinds and all(map(is_, (x, y_grad), given)):
+        # Regular arrays needed no change, unless it was to their byte order or library.
+        if plain and x.dtype is given[0].dtype and y_grad.dtype is given[1].dtype:
             _approved[kinds, signature] = plan
 
     if reserve.clouds is not None:

@@ -9,18 +9,19 @@ from sparsebn.backends import backend_for
 from sparsebn.backends.interface import (
     Activation,
     Array,
+    Order,
     Parameters,
     Peers,
     Reserve,
     Signature,
     Update,
 )
-from sparsebn.backends.passes import Plan
+from sparsebn.backends.passes import NegativeVarianceError, Plan
 from sparsebn.core.arguments import PADDLE, Roles, checked_epsilon
 from sparsebn.core.operands import Inputs
 from sparsebn.dtypes import dtype_name, precision_of
 
-_approved: dict[Hashable, Plan] = {}
+_approved: dict[Hashable, tuple[Plan, Order]] = {}
 """The plans for the kinds of regular arguments that have passed every check as they were."""
 
 
@@ -46,17 +47,20 @@ def forward(
     recorded = backend.needs_gradient(x, parameters[2], parameters[3], residual)
     kinds, layout = backend.traits(x, axis, residual, parameters) or (None, None)
     call = kinds, update and update.in_place, activation
-    if layout and out is None and (plan := _approved.get(call)):
-        y = backend.empty_like(x, x.dtype)
-        table, report = plan.forward(x, layout, parameters, epsilon, update, residual, y, peers)
-        reserve = Reserve(plan.signature, table, x.shape, axis, layout, update is not None, peers)
-    elif out is not None and recorded:
+    if out is not None and recorded:
         raise ValueError("out= would cut y off from autograd: leave it out, or use no_grad()")
-    else:
-        inputs = Inputs(x, axis, row_major, roles)
-        y, report, reserve = _check_and_run(
-            call, inputs, parameters, epsilon, update, activation, residual, out, peers
-        )
+    try:
+        if layout and out is None and (approved := _approved.get(call)):
+            (plan, order), y, training = approved, backend.empty_like(x, x.dtype), bool(update)
+            table, report = plan.forward(x, layout, parameters, epsilon, update, residual, y, peers)
+            reserve = Reserve(plan.signature, table, x.shape, axis, layout, training, peers, order)
+        else:
+            inputs = Inputs(x, axis, row_major, roles)
+            y, report, reserve = _check_and_run(
+                call, inputs, parameters, epsilon, update, activation, residual, out, peers
+            )
+    except NegativeVarianceError as error:
+        raise ValueError(f"{roles.variance} is negative in {error}") from None
     if residual is not None and reserve.signature.kept:
         reserve.kept = y if reserve.signature.kept == "y" else residual
     if recorded:
@@ -93,9 +97,8 @@ def _check_and_run(
     signature = Signature(inputs.precision.name, *dtypes, activation)
     plan = backend.plan(signature)
 
-    as_given = map(is_, (inputs.x, addend, *vectors), (inputs.given, residual, *parameters))
-    if call[0] and out is None and all(as_given):
-        _approved[call] = plan
+    if call[0] and out is None and (addend is residual or inputs.order):
+        _approve(call, plan, inputs, vectors, parameters)
     running = zip(parameters[:2], vectors[:2], strict=True) if written else ()
     copies: list[Any] = [(given, copy) for given, copy in running if given is not copy]
     if update is not None and copies:
@@ -108,6 +111,13 @@ def _check_and_run(
     facts = inputs.shape, inputs.axis, layout, update is not None, peers
     reserve = Reserve(signature, table, *facts, order=inputs.order, overwritten=overwritten)
     return inputs.deliver(y, target, out), report, reserve
+
+
+def _approve(call: Any, plan: Plan, inputs: Inputs, vectors: Parameters, given: Parameters) -> None:
+    """Remember regular arguments, unless one had to be copied for its dtype or byte order."""
+    if not inputs.copied and all(map(is_, vectors, given)):
+        rank = len(inputs.shape)
+        _approved[call] = plan, inputs.order and (0, *range(2, rank), 1)
 
 
 @cache
@@ -135,16 +145,19 @@ def restore(
     if mean is None or spread is None:
         raise ValueError(f"the backward needs the forward's {roles.mean} and {roles.variance}")
     epsilon = None if epsilon is None else checked_epsilon(epsilon, roles.epsilon)
-    parameters, order = (mean, spread, scale, None), None
+    parameters: Parameters = mean, spread, scale, None
     kinds, layout = backend.traits(x, axis, None, parameters) or (None, None)
-    if layout and (plan := _approved.get((kinds, None, None))):
-        shape = x.shape
+    if layout and (approved := _approved.get((kinds, None, None))):
+        (plan, order), shape = approved, x.shape
     else:
         inputs, given = Inputs(x, axis, roles=roles), parameters
         parameters = inputs.parameters(given)
         plan = backend.plan(Signature(inputs.precision.name, inputs.precision.name))
         shape, layout, order = inputs.shape, inputs.layout, inputs.order
-        if kinds and inputs.x is x and all(map(is_, parameters, given)):
-            _approved[kinds, None, None] = plan
-    table, _ = backend.finalize(layout[1], None, parameters, epsilon, None, plan.precision)
+        if kinds:
+            _approve((kinds, None, None), plan, inputs, parameters, given)
+    try:
+        table, _ = backend.finalize(layout[1], None, parameters, epsilon, None, plan.precision)
+    except NegativeVarianceError as error:
+        raise ValueError(f"{roles.variance} is negative in {error}") from None
     return Reserve(plan.signature, table, shape, axis, layout, from_batch, order=order)

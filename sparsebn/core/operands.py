@@ -68,7 +68,7 @@ class Operands:
 class Inputs(Operands):
     """A forward's operands. Its values `x` decide the backend, the order and the layout."""
 
-    __slots__ = ("_copied", "axis", "channels", "given", "layout", "precision", "x")
+    __slots__ = ("axis", "channels", "copied", "given", "layout", "precision", "x")
 
     def __init__(self, x: Any, axis: int, row_major: bool = False, roles: Roles = PADDLE) -> None:
         self.given, self.axis, backend = x, axis, backend_for(x)
@@ -88,8 +88,8 @@ class Inputs(Operands):
         super().__init__(backend, shape, order, roles)
         if order is not None:
             x, axis = backend.permute(x, order), order.index(axis % len(shape))
-        self._copied = not backend.is_packed(x)
-        self.x = backend.pack(x) if self._copied else x
+        self.copied = not backend.is_packed(x)
+        self.x = backend.pack(x) if self.copied else x
         self.layout = layout_of((*x.shape,), axis)
 
     def parameters(self, given: Parameters, written: bool = False) -> Parameters:
@@ -121,7 +121,7 @@ class Inputs(Operands):
     def buffer_for(self, target: Array | None) -> Array:
         """Where a pass should write: the target itself if it can, or an array of our own."""
         if target is None:
-            return self.x if self._copied else self.backend.empty_like(self.x, self.x.dtype)
+            return self.x if self.copied else self.backend.empty_like(self.x, self.x.dtype)
         if self.backend.is_packed(target):
             return target
         return self.backend.empty_like(self.x, target.dtype)

@@ -97,7 +97,7 @@ def test_a_float16_running_variance_is_kept_from_overflowing(kind):
 def test_running_statistics_that_cannot_be_updated_are_refused(kind):
     x, mean = kind(draw((5, 2))), kind([0, 0])
     for variance in ([1.0, 1.0], kind([1, 1], "int64")):
-        with pytest.raises(TypeError, match="variance"):
+        with pytest.raises(TypeError, match="running_var"):
             dense.native_batch_norm(x, None, None, mean, variance, True, 0.1, 1e-5)
     assert_same(mean, 0)
     with pytest.raises(ValueError, match="running statistics were asked for"):

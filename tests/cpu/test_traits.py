@@ -1,5 +1,7 @@
 """Checks are remembered for a kind of call, so none may pass for a call that only looks alike."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -65,3 +67,21 @@ def test_tensors_whose_numbers_are_not_at_their_address():
     for wrong in (x.to_sparse(), x.to_mkldnn(), x.to("meta")):
         with pytest.raises((TypeError, ValueError), match=r"^x "):
             sb.batch_norm(wrong)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 3, 1, 5), (1, 3, 2, 2, 3)])
+def test_channels_last_images_in_every_mix_of_formats(shape):
+    torch = pytest.importorskip("torch")
+    x, y_grad = torch.randn(2, *shape)
+    formats = [lambda t: t, lambda t: t.movedim(1, -1).contiguous().movedim(-1, 1)]
+    for ours, theirs in list(product(formats, repeat=2)) * 2:
+        for residual in (None, theirs(y_grad)):
+            options = {"y_grad": theirs(y_grad), "residual": residual, "data_layout": "NCHW"}
+            y = check_exact(ours(x), **options).y
+            assert y.is_contiguous() == ours(x).is_contiguous()
+
+
+def test_a_forward_mode_tangent_is_not_dropped():
+    torch = pytest.importorskip("torch")
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        sb.batch_norm(torch.autograd.forward_ad.make_dual(*torch.randn(2, 5, 3)))

@@ -17,7 +17,7 @@ from sparsebn.backends.cpu.traits import traits
 from sparsebn.backends.cpu.walk import walker_for
 from sparsebn.backends.interface import NO_UPDATE, Array, Layout, Parameters, Signature, Update
 from sparsebn.backends.numpy_arrays import NumpyArrays
-from sparsebn.backends.passes import Backend, Plan
+from sparsebn.backends.passes import Backend, NegativeVarianceError, Plan
 from sparsebn.backends.tables import MOMENT_ROWS, REPORT_ROWS
 from sparsebn.dtypes import PRECISIONS, Precision, dtype_name
 from sparsebn.jit import SOLO, Crew, crew_for, thread_limit
@@ -30,9 +30,6 @@ class CpuBackend:
     @staticmethod
     @abstractmethod
     def thread_limit() -> int: ...
-
-    @abstractmethod
-    def empty_like(self, array: Array, dtype: Any) -> Array: ...
 
     def traits(self, x: Any, axis: int, other: Any, parameters: Parameters) -> Traits | None:
         return traits[()](x, axis, other, parameters)  # type: ignore[no-any-return]
@@ -64,7 +61,7 @@ class CpuBackend:
         report = np.empty((REPORT_ROWS, channels), dtype)
         if parts is None:
             if from_running[dtype](parameters, table, report, epsilon or 0.0, epsilon is None):
-                raise ValueError(f"variance is negative in {_rejected(table)}")
+                raise NegativeVarianceError(_rejected(table))
             return table, report
 
         settings = update or NO_UPDATE
@@ -80,18 +77,17 @@ class CpuBackend:
             from_batch[dtype](*arguments, rejections)
         return table, report
 
-    def packed_quickly(self, array: Array, strides: tuple[int, ...]) -> Array | None:
-        """A packed copy of a large matrix with these strides in bytes, or else None."""
+    def pack_quickly(self, array: Array, strides: tuple[int, ...], packed: Array) -> bool:
+        """Copy a large matrix with these strides in bytes. False for any other array."""
         size = array.nbytes // array.itemsize
         if size < MIN_COPIED_ELEMENTS or len(strides) != 2 or 0 in strides:
-            return None
+            return False
         (pitch, stride), misfits = np.divmod(strides, array.itemsize)
         if misfits.any() or dtype_name(array.dtype) not in PRECISIONS:
-            return None
-        packed = self.empty_like(array, array.dtype)
+            return False
         arguments = self.crew(size), tuple(array.shape), (pitch, stride), array, packed
         pack_matrix[array.dtype, array.dtype](*arguments)
-        return packed
+        return True
 
     def crew(self, size: int) -> Crew:
         """The threads for a pass over this many elements."""
@@ -102,8 +98,10 @@ class NumpyBackend(NumpyArrays, CpuBackend):
     thread_limit = staticmethod(thread_limit)
 
     def pack(self, array: Array) -> Array:
-        packed = self.packed_quickly(array, array.strides) if array.dtype.isnative else None
-        return super().pack(array) if packed is None else packed
+        packed = self.empty_like(array, array.dtype)
+        if not (array.dtype.isnative and self.pack_quickly(array, array.strides, packed)):
+            packed[...] = array
+        return packed
 
     def empty_like(self, array: Array, dtype: Any) -> Array:
         dtype = dtype if dtype.isnative else dtype.newbyteorder()

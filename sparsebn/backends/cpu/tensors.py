@@ -21,17 +21,18 @@ class CpuTensorBackend(TorchArrays, CpuBackend):
         return table if type(table) is np.ndarray else self.adopt(table, role).numpy(force=True)
 
     def pack(self, array: Array) -> Array:
-        packed = self.packed_quickly(array, tuple(n * array.itemsize for n in array.stride()))
-        return super().pack(array) if packed is None else packed
+        packed = _on_huge_pages(array.new_empty(array.shape))
+        strides = tuple(stride * array.itemsize for stride in array.stride())
+        return packed if self.pack_quickly(array, strides, packed) else packed.copy_(array.detach())
 
     def empty_like(self, array: Array, dtype: Any) -> Array:
-        if dtype is array.dtype and array.is_contiguous():
-            output = torch.empty_like(array)
-        else:
-            output = array.new_empty(array.shape, dtype=dtype)
-        if (size := output.nbytes) >= MIN_HUGE_BYTES:
-            ask_for_huge_pages(output.data_ptr(), size)
-        return output
+        return _on_huge_pages(TorchArrays.empty_like(self, array, dtype))
 
     def stack_rows(self, tables: Sequence[Array]) -> Array:
         return np.concatenate(tables)
+
+
+def _on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    if (size := tensor.nbytes) >= MIN_HUGE_BYTES:
+        ask_for_huge_pages(tensor.data_ptr(), size)
+    return tensor
