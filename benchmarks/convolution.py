@@ -4,11 +4,10 @@
 show what moving part of a norm into the convolution saves in inference, and could in training.
 """
 
-import os
 from collections.abc import Callable
 from functools import partial
 from itertools import product
-from timeit import timeit
+from timeit import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +29,7 @@ class Layer(NamedTuple):
     stride: int = 1
     """1 is submanifold."""
     mode: str = "forward"
+    kernel: int = 3
 
     def input(self, spconv: Any) -> Any:
         import torch
@@ -43,7 +43,8 @@ class Layer(NamedTuple):
 
     def module(self, spconv: Any) -> Any:
         cls = spconv.SubMConv3d if self.stride == 1 else spconv.SparseConv3d
-        module = cls(self.channels, self.channels, 3, self.stride, 1, bias=False, indice_key="key")
+        sizes = self.channels, self.channels, self.kernel, self.stride, 1
+        module = cls(*sizes, bias=False, indice_key="key")
         return module.requires_grad_(self.mode != "forward")
 
 
@@ -63,7 +64,8 @@ def module_trial(name: str, thread_count: int, layer: Layer, mapped: bool = Fals
         return y
 
     def error(y: Any) -> float:
-        weight = module.weight.detach().movedim(0, -1)
+        weight = module.weight.detach()
+        weight = weight.view(1, 1, 1, len(weight), -1) if module.conv1x1 else weight.movedim(0, -1)
         ours, exact = (
             sb.SparseCOO.from_spconv(t.replace_feature(t.features.detach())) for t in (y, x)
         )
@@ -121,9 +123,6 @@ def _layers(layers: list[Layer]) -> None:
 
 
 def _rates(layers: list[Layer]) -> None:
-    # On a processor newer than itself, OpenBLAS falls back to AVX2, and so to half of the rate.
-    if {"X86_V4", "AVX512_SKX"} & set(np.show_config("dicts")["SIMD Extensions"].get("found", ())):
-        os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
     dense = {name: partial(gemm_trial, name) for name in ("numpy", "torch")}
     ours = partial(module_trial, "sparsebn", threads(), mapped=True)
     with Race({"sparsebn": ours, **dense}) as race:
@@ -166,11 +165,13 @@ def _blocks(layers: list[Layer]) -> None:
 
 
 def _interleaved(*runs: Callable[[], Any]) -> list[float]:
-    return list(np.median([[timeit(run, number=1) for run in runs] for _ in range(101)], axis=0))
+    return list(
+        np.median([[min(repeat(run, number=1)) for run in runs] for _ in range(21)], axis=0)
+    )
 
 
 def _label(group: str, layer: Layer) -> str:
-    kind = "subm" if layer.stride == 1 else "stride 2"
+    kind = "1x1" if layer.kernel == 1 else "subm" if layer.stride == 1 else "stride 2"
     return (
         f"{group}: {layer.scan[:5]} {layer.voxel_size} m, {layer.channels} ch, {kind}, {layer.mode}"
     )
@@ -184,11 +185,13 @@ def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
         [(0.125, 16), (0.125, 32)],
         [(0.2, 64), (0.2, 66), (0.2, 96), (0.8, 128), (1.6, 256)],
     )
+    layers = [Layer(scan, *shape, *rest) for shape in shapes for rest in product((1, 2), modes)]
+    layers += [Layer(scan, 0.2, width, 1, mode, 1) for width in (3, 66, 128) for mode in modes]
     groups = {
-        "layer": (_layers, [Layer(scan, *a, *b) for a in shapes for b in product((1, 2), modes)]),
+        "layer": (_layers, layers),
         "rate": (_rates, [Layer(scan, *shape, 1, mode) for shape in wide for mode in modes]),
         "block": (_blocks, [Layer(scan, *shape) for shape in narrow + wide]),
     }
-    for group, (run, layers) in groups.items():
-        if chosen := [layer for layer in layers if wanted(_label(group, layer))]:
+    for group, (run, cells) in groups.items():
+        if chosen := [layer for layer in cells if wanted(_label(group, layer))]:
             run(chosen[:1] if quick else chosen)

@@ -76,7 +76,7 @@ def add_products(
                 spread = _broadcast(builder, builder.load(builder.gep(start, [step])), register)
                 for factor, total in zip(factors, totals, strict=True):
                     term = site.call(fused, register, spread, factor, builder.load(total))
-                    builder.store(term, total)
+                    builder.store(_pinned(builder, term) if registers <= 16 else term, total)
         for member, totals in zip(members, tile, strict=True):
             with builder.if_then(builder.icmp_signed("<", member, count), likely=True):
                 places = registers_at(sums, entry(5, targets, member), column, across)
@@ -122,7 +122,7 @@ def transpose_square(
 def _register_file(context: Any) -> tuple[int, int]:
     """The bytes in a vector register, and how many registers there are."""
     triple, _, features = context.codegen().magic_tuple()
-    if triple.startswith(("aarch64", "arm64")):
+    if not triple.startswith("x86"):  # Arm's NEON, and the like.
         return 16, 32
     if "+avx512f" in features.split(","):
         return 64, 32
@@ -133,3 +133,13 @@ def _broadcast(builder: Any, number: Any, register: Any) -> Any:
     blank = ir.Constant(register, ir.Undefined)
     zeros = ir.Constant(ir.VectorType(INT32, register.count), None)
     return builder.shuffle_vector(builder.insert_element(blank, number, INT32(0)), blank, zeros)
+
+
+def _pinned(builder: Any, value: Any) -> Any:
+    """The value, which x86 must have in a register before any later load.
+
+    Otherwise LLVM may load all the factors first, run out of registers, and halve the speed.
+    """
+    return builder.asm(
+        ir.FunctionType(value.type, [value.type]), "", "=x,0,~{memory}", [value], True
+    )

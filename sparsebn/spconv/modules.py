@@ -108,6 +108,23 @@ class SparseSequential(SparseModule):
         self.add_module(name, module)
 
     def forward(self, input: Any) -> Any:
+        """Run the modules.
+
+        Parameters
+        ----------
+        input : SparseConvTensor, or whatever the first module takes
+
+        Returns
+        -------
+        SparseConvTensor, or whatever the last module gives
+
+        Examples
+        --------
+        >>> import torch
+        >>> x = SparseConvTensor.from_dense(-torch.ones(1, 2, 1))
+        >>> SparseSequential(nn.ReLU(), ToDense())(x)
+        tensor([[[0., 0.]]])
+        """
         waiting = deque(self)
         while waiting:
             module = waiting.popleft()
