@@ -10,7 +10,7 @@ from tests.support import ROOT
 
 
 def test_type_checkers_see_the_names_that_are_loaded():
-    tree = ast.parse(Path(sb.__file__).read_text())
+    tree = ast.parse(Path(sb.__file__).read_text("utf-8"))
     typed = next(node for node in tree.body if isinstance(node, ast.If)).body
     declared = {(node.module, alias.name) for node in typed for alias in node.names}
     homes = sb._NAMES_BY_MODULE

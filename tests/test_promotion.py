@@ -150,7 +150,7 @@ def observe(library, values, parameters):
 
 @pytest.mark.parametrize("library", ["sparsebn", "PyTorch", "Paddle"])
 def test_the_manuals_matrix_is_true(library):
-    manual = (ROOT / "docs" / "dtypes.md").read_text()
+    manual = (ROOT / "docs" / "dtypes.md").read_text("utf-8")
     for values in DTYPES:
         (row,) = re.findall(rf"^\| {library} \| {values} \|(.*)\|$", manual, re.MULTILINE)
         for parameters, cell in zip(DTYPES, map(str.strip, row.split("|")), strict=True):
