@@ -23,6 +23,6 @@ def pack(indices: Array, values: Array, shape: tuple[int, ...], rulebooks: dict[
 
 def unpack(tensor: Any) -> tuple[Array, Array, tuple[int, ...]]:
     if not hasattr(tensor, "indice_dict"):
-        raise TypeError(f"expected spconv's SparseConvTensor, not {type(tensor).__name__}")
+        raise TypeError(f"tensor must be spconv's SparseConvTensor, not {type(tensor).__name__}")
     shape = (tensor.batch_size, *tensor.spatial_shape, tensor.features.shape[1])
     return *lightest(tensor.indices.T, tensor.features), shape
