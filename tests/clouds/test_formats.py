@@ -408,3 +408,8 @@ def test_a_masked_matrix_or_record_has_missing_values():
             1,
             True,
         )
+
+
+def test_a_matrix_with_a_row_for_each_axis_is_not_three_points():
+    with pytest.raises(ValueError, match="transpose"):
+        sb.read_points(np.ones((3, 500)))

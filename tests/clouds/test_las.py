@@ -193,3 +193,40 @@ def test_what_las_cannot_hold_is_refused(paths, fields, cause):
     with pytest.raises(ValueError, match=cause):
         sb.write_points(paths[1], cloud.with_fields(**fields))
     assert list(paths[0].parent.iterdir()) == [paths[0]]
+
+
+def old_file(path, place, byte):
+    """LAS 1.1 with 50 points, and one byte of its header changed."""
+    las = laspy.create(point_format=1, file_version="1.1")
+    las.x = las.y = las.z = np.arange(50)
+    las.write(path)
+    content = bytearray(path.read_bytes())
+    content[place] = byte
+    path.write_bytes(content)
+    return path
+
+
+@pytest.mark.parametrize("count", [0, 10])
+def test_points_beyond_the_headers_count_are_not_lost(tmp_path, count):
+    with pytest.raises(ValueError, match=f"holds 50 points, but its header says {count}"):
+        sb.read_points(old_file(tmp_path / "a.las", 107, count))
+
+
+def test_zeros_after_the_points_are_padding(tmp_path):
+    path = old_file(tmp_path / "a.las", 107, 50)
+    path.write_bytes(path.read_bytes() + bytes(3 * 28))
+    assert len(sb.read_points(path)) == 50
+
+
+def test_version_1_0_is_written_as_it_came(tmp_path):
+    source = old_file(tmp_path / "a.las", 25, 0)
+    sb.write_points(tmp_path / "b.las", sb.read_points(source))
+    assert (tmp_path / "b.las").read_bytes() == source.read_bytes()
+
+
+def test_a_chunk_of_points_needs_its_header(tmp_path):
+    with laspy.open(old_file(tmp_path / "a.las", 107, 50)) as reader:
+        points = reader.read_points(20)
+    with pytest.raises(TypeError, match=r"source .* laspy.LasData\(reader.header, points\)"):
+        sb.read_points(points)
+    assert sb.read_points(laspy.LasData(reader.header, points))["x"].tolist() == [*range(20)]

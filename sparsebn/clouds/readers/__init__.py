@@ -1,7 +1,6 @@
 """Opens a point-cloud file by its extension. Each reader gives a dict of named columns."""
 
 import os
-import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,9 +24,6 @@ if TYPE_CHECKING:
 
     from laspy import LasData
     from pandas import DataFrame
-
-
-__all__ = ["READERS", "read_points"]
 
 
 def read_points(
@@ -63,7 +59,7 @@ def read_points(
     names = _checked_names(columns)
     if not isinstance(source, str | os.PathLike):
         _check_no_dtype(dtype)
-        if isinstance(source, getattr(sys.modules.get("laspy"), "LasData", ())):
+        if hasattr(source, "point_format"):  # laspy's.
             return _from_las(adopt_las(source), names)
         return cloud_of(columns_of(source, names))
     path = Path(source)

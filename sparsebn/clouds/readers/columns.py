@@ -37,6 +37,8 @@ def columns_of(table: Any, names: list[str] | None = None) -> Columns:
             fields = [(str(name), as_column(column)) for name, column in table.items()]
         elif (table := np.asanyarray(table)).dtype.names:
             fields = [(name, as_column(table.reshape(-1)[name])) for name in table.dtype.names]
+        elif table.ndim == 2 and 3 <= len(table) < 10 and table.shape[1] > 100 and not names:
+            raise ValueError(f"its shape is {table.shape}. If a row is an axis, transpose it")
         elif table.ndim == 2 and table.shape[1] >= 3:
             return unnamed(list(as_column(table).T), names)
         else:

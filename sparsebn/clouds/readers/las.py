@@ -24,7 +24,7 @@ def read_las(path: Path) -> LasSource:
         _check_offsets(path, size)
         with laspy.open(path, read_evlrs=False) as file:
             header = file.header
-            _check_length(header, size)
+            _check_length(path, size, header)
             # laspy knows only the first Extra Bytes record, and fails on a repeated name.
             row_bytes = header.point_format.size
             header.point_format.dimensions = opaque_format(header, row_bytes).dimensions
@@ -48,6 +48,10 @@ def read_las(path: Path) -> LasSource:
 
 def adopt_las(las: Any) -> LasSource:
     """A copy of a `laspy.LasData`."""
+    if not isinstance(las, require("laspy", "io").LasData):
+        raise TypeError(
+            f"source is a {type(las).__name__}: pass laspy.LasData(reader.header, points)"
+        )
     header, points = copy.deepcopy(las.header), las.points
     header.scales, header.offsets = np.array(points.scales), np.array(points.offsets)
     for directory in header.vlrs.get("GeoKeyDirectoryVlr"):
@@ -110,7 +114,15 @@ def _chunk_size(header: Any, lazrs: Any) -> int:
     return sum(vlr.chunk_size() for vlr in records if not vlr.uses_variable_size_chunks())
 
 
-def _check_length(header: Any, file_bytes: int) -> None:
-    held = max(0, file_bytes - header.offset_to_point_data) // header.point_format.size
-    if not header.are_points_compressed and held < header.point_count:
-        raise ValueError(f"it is truncated: it holds {held:,} of {header.point_count:,} points")
+def _check_length(path: Path, size: int, header: Any) -> None:
+    """A writer that is cut off leaves too few points, or too low a count."""
+    if header.are_points_compressed:
+        return
+    start, row_bytes = header.offset_to_point_data, header.point_format.size
+    held, spare = divmod(max(0, size - start), row_bytes)
+    if held < (count := header.point_count):
+        raise ValueError(f"it is truncated: it holds {held:,} of {count:,} points")
+    has_more = header.number_of_evlrs or header.start_of_waveform_data_packet_record
+    is_whole_rows = held > count and not spare and not has_more
+    if is_whole_rows and np.fromfile(path, "u1", row_bytes, offset=size - row_bytes).any():
+        raise ValueError(f"it is damaged: it holds {held:,} points, but its header says {count:,}")

@@ -9,8 +9,6 @@ from sparsebn.clouds.writers.las import write_las
 from sparsebn.clouds.writers.ply import write_ply
 from sparsebn.files import PathLike, as_path, replacing
 
-__all__ = ["WRITERS", "write_points"]
-
 
 def write_points(path: PathLike, cloud: PointCloud, overwrite: bool = False) -> None:
     """Write a cloud as LAS, LAZ or binary PLY. The file appears whole or not at all.

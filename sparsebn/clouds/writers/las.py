@@ -28,6 +28,7 @@ from sparsebn.clouds.las_records import (
 from sparsebn.extras import require
 
 _MOST_DECIMALS, _DECIMALS_OF_ENDLESS = 12, 6
+_PLACE_OF_MINOR_VERSION = 25
 _ALL = slice(None)
 
 
@@ -61,7 +62,8 @@ def write_las(file: IO[bytes], cloud: PointCloud, compress: bool) -> None:
         width += slot.dtype.itemsize
 
     header = _header(source, cloud.crs, [*descriptors, *added], width)
-    layout = header.point_format
+    layout, minor = header.point_format, header.version.minor
+    header.version = laspy.header.Version(1, max(minor, 1))  # laspy refuses 1.0, laid out as 1.1.
     # Text in the header that is not ASCII passes through as it came.
     with laspy.LasWriter(file, header, compress, closefd=False, encoding_errors="ignore") as writer:
         writer.write_points(
@@ -69,6 +71,8 @@ def write_las(file: IO[bytes], cloud: PointCloud, compress: bool) -> None:
         )
         if header.evlrs:
             writer.write_evlrs(header.evlrs)
+    file.seek(_PLACE_OF_MINOR_VERSION)
+    file.write(bytes([minor]))
 
 
 def _store_changes(
