@@ -276,6 +276,10 @@ class PointCloud:
         size = self.default_voxel_size() if voxel_size is None else voxel_size
         return pool(self.xyz, self.features(names), size, origin, names, return_inverse, is_label)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 0.1's pickles lack these."""
+        vars(self).update({"crs": None, "_rows": None, "_source_length": len(state["xyz"])} | state)
+
     def __len__(self) -> int:
         return len(self.xyz)
 

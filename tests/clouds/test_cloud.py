@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sparsebn as sb
-from tests.support import assert_same
+from tests.support import ROOT, assert_same
 
 XYZ = {"x": [0.0, np.nan, 2, 3], "y": [0, 1, 2, 3], "z": [5, 6, 7, 8]}
 
@@ -120,3 +120,9 @@ def test_coordinates_edited_in_place_are_never_half_used(tmp_path, part):
     for use in (cloud.voxelize, lambda: sb.write_points(tmp_path / "a.ply", cloud)):
         with pytest.raises(ValueError, match=r"edited in place.*with_fields\(z="):
             use()
+
+
+def test_a_cloud_pickled_by_version_0_1():
+    cloud = pickle.loads((ROOT / "tests" / "formats" / "point_cloud.pickle").read_bytes())
+    assert (cloud.crs, cloud[1:].kept.tolist()) == (None, [False, True, True])
+    assert cloud.voxelize(10).values.tolist() == [[1, 0, 6, 3]]
