@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from sparsebn.backends import NUMPY
 from sparsebn.clouds.sizing import default_voxel_size
-from sparsebn.coo.sorting import Keys
+from sparsebn.coo.ranking import Keys
 from sparsebn.grid import VoxelGrid
 from sparsebn.jit import (
     SHARES,

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsebn.backends import NUMPY
-from sparsebn.coo.sorting import Keys
+from sparsebn.coo.ranking import Keys
 from sparsebn.dtypes import FLOAT64
 from sparsebn.jit import (
     Constant,

@@ -13,8 +13,7 @@ from sparsebn.clouds.means import means_of
 from sparsebn.coo import SparseCOO
 from sparsebn.coo.casting import as_numpy
 from sparsebn.coo.checks import checked_names
-from sparsebn.coo.ranking import rank
-from sparsebn.coo.sorting import Keys
+from sparsebn.coo.ranking import Keys, rank
 from sparsebn.dtypes import FLOAT32, FLOAT64, PRECISIONS, dtype_name, is_real
 from sparsebn.messages import list_channels
 

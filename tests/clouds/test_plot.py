@@ -60,6 +60,10 @@ def test_each_cloud_of_a_batch_has_its_own_panel(ax):
     clouds = [sb.read_points(points).voxelize(1) for points in (XYZ, XYZ[:1])]
     sb.plot_cloud(sb.stack(clouds), "z", ax)
     assert [len(drawn(panel)) for panel in ax.figure.axes[1:]] == [2, 1]
+    last = ax.figure.axes[-1]
+    (bar,) = last.child_axes
+    ax.figure.draw_without_rendering()
+    assert bar.get_window_extent().x0 > last.get_window_extent().x1
 
 
 def test_a_stray_does_not_shrink_the_picture(ax):

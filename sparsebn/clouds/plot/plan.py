@@ -55,7 +55,7 @@ def plot_cloud(
     sites, step, clouds = _sites(x)
     frame: Axes = checked_axes(ax)
     colouring = colouring_for(name, columns)
-    panels = [frame]
+    panels, across = [frame], 1
     if len(clouds) > 1:
         shown = min(len(clouds), _MOST_CLOUDS)
         across = ceil(sqrt(shown))
@@ -73,7 +73,7 @@ def plot_cloud(
         panel.set(xlabel="x", ylabel="y")
         panel.ticklabel_format(useOffset=False, style="plain")
         panel.locator_params(nbins=4 if len(clouds) == 1 else 2)
-    colouring.explain(frame)
+    colouring.explain(panels[across - 1])
     return frame
 
 

@@ -57,20 +57,20 @@ def read_points(
     PointCloud(1 points, fields=['x', 'y', 'z', 'id'])
     """
     names = _checked_names(columns)
-    if not isinstance(source, str | os.PathLike):
-        _check_no_dtype(dtype)
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    suffix = path.suffix.lower() if path else ""
+    if dtype is not None and suffix != ".bin":
+        raise ValueError("dtype is only for .bin files: other sources state their own types")
+    if path is None:
         if hasattr(source, "point_format"):  # laspy's.
             return _from_las(adopt_las(source), names)
         return cloud_of(columns_of(source, names))
-    path = Path(source)
-    suffix = path.suffix.lower()
     if suffix not in READERS:
         raise ValueError(f"cannot read {path}: the source must end in one of {', '.join(READERS)}")
     try:
         if suffix == ".bin":
             count = columns if isinstance(columns, int | np.integer) else None
             return cloud_of(read_headerless(path, len(names) if names else count, names, dtype))
-        _check_no_dtype(dtype)
         if suffix in (".las", ".laz"):
             return _from_las(read_las(path), names)
         if suffix == ".ply":
@@ -92,11 +92,6 @@ def _checked_names(columns: object) -> list[str] | None:
             f"columns must be a count or a list of 3 names or more, not {columns!r:.80}"
         )
     return list(map(str, names))
-
-
-def _check_no_dtype(dtype: object) -> None:
-    if dtype is not None:
-        raise ValueError("dtype is only for .bin files: other sources state their own types")
 
 
 def _from_las(source: LasSource, names: list[str] | None) -> PointCloud:

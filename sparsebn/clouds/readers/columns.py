@@ -116,9 +116,10 @@ def axes_among(names: Iterable[str]) -> dict[str, str]:
 
 def cloud_of(fields: Columns, crs: str | None = None) -> PointCloud:
     """With the coordinates first and called x, y and z, and packed colours taken apart."""
+    axes = axes_among(fields)
     # A receiver's export has both eastings and longitudes, and may leave one kind blank.
-    filled = (name for name, column in fields.items() if name in AXES or not _is_empty(column))
-    axes = axes_among(fields) | axes_among(filled)
+    if blank := {name for name in axes.values() if name not in AXES and _is_empty(fields[name])}:
+        axes |= axes_among(fields.keys() - blank)
     if len(axes) < 3:
         raise ValueError(
             f"the source's header {list(fields)} does not say which columns are x, y and z: "

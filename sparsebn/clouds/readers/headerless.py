@@ -87,8 +87,8 @@ def _rows_alternate(sample: NDArray[Any], count: int) -> bool:
             xyz = np.ascontiguousarray(rows[:, :, :3].T)
             low, high = np.fmin.reduce(xyz, axis=2), np.fmax.reduce(xyz, axis=2)
             shared, spanned = high.min(axis=1) - low.max(axis=1), high.max(axis=1) - low.min(axis=1)
-            whole = (xyz == np.floor(xyz)).mean(axis=2)
-            if (shared < spanned / 8).any() or (np.ptp(whole, axis=1) > 0.9).any():
+            whole = (xyz == np.floor(xyz)).all(axis=2)
+            if (shared < spanned / 8).any() or (whole != whole[:, :1]).any():
                 return True
     return False
 

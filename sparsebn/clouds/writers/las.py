@@ -94,14 +94,10 @@ def _store_changes(
             rows: Any = _ALL if cloud._las is None else differs(slot.read(block), values)
             if rows is _ALL or rows.any():
                 changed.add(slot.name)
-                if not slot.write(block, rows, values[rows]) and not _is_endless(cloud, slot):
+                is_checked = cloud._las is None and slot.name in AXES  # By `_scaling`.
+                if not slot.write(block, rows, values[rows]) and not is_checked:
                     raise ValueError(_does_not_fit(slot))
     return changed
-
-
-def _is_endless(cloud: PointCloud, slot: Slot) -> bool:
-    """Whether it is a coordinate whose scale was chosen here, as fine as the integers allow."""
-    return cloud._las is None and slot.name in AXES
 
 
 def _does_not_fit(slot: Slot) -> str:
