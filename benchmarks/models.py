@@ -1,6 +1,8 @@
 """Whole models, converted and not, and the Paddle layer beside Paddle's.
 
-Each cell is a training step without the optimizer, or an inference pass.
+Each cell is a training step without the optimizer, or an inference pass. Whether glibc returns
+freed tensors to the system varies from process to process, and can double a cell's time. To rule
+that out, set MALLOC_MMAP_MAX_=0 and MALLOC_TRIM_THRESHOLD_=8000000000.
 """
 
 import warnings

@@ -11,6 +11,7 @@ from sparsebn.coo import same_indices
 from sparsebn.core.arguments import Roles
 
 _ROLES = Roles("input", "_mean", "_variance", "weight")
+_MAX_COPIED_BYTES = 1 << 19  # Up to here, copying a result is quicker than checking an `out`.
 
 Settings = tuple[Any, Any, float, Update | None]
 """(running mean, running variance, epsilon, update). Without an update the first two are used."""
@@ -25,11 +26,16 @@ def normalize(x: Any, weight: Any, bias: Any, settings: Settings) -> Any:
 
 def _forward(x: Any, weight: Any, bias: Any, settings: Settings) -> tuple[Any, Array, Reserve]:
     mean, variance, epsilon, update = settings
-    parameters = _view(mean), _view(variance), _view(weight), _view(bias)
+    read = _copy if update is None else _view  # A small vector is quicker to copy than to view.
+    parameters = read(mean), read(variance), _copy(weight), _copy(bias)
     values, y = _view(x.values()), _with_own_values(x)
-    _, _, reserve = core.forward(
-        values, -1, parameters, epsilon, update, out=_view(y.values()), roles=_ROLES
+    target = _view(y.values())
+    out = None if values.nbytes <= _MAX_COPIED_BYTES else target
+    result, _, reserve = core.forward(
+        values, -1, parameters, epsilon, update, out=out, roles=_ROLES
     )
+    if out is None:
+        target[...] = result
     return y, values, reserve
 
 
@@ -79,9 +85,11 @@ def _rows_at(indices: Array, gradient: Any) -> Array:
 
 
 def _view(tensor: Any) -> Array:
-    if tensor is None:
-        return None
     return np.from_dlpack(tensor.detach()) if tensor.size else tensor.numpy()
+
+
+def _copy(tensor: Any) -> Array:
+    return None if tensor is None else tensor.numpy()
 
 
 def _tensor(array: Array) -> Any:

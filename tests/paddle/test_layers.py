@@ -100,6 +100,12 @@ def test_only_what_learns_gets_a_gradient(options, frozen):
     assert all((tensor.grad is None) == tensor.stop_gradient for tensor in (x, *learned))
 
 
+def test_a_large_tensor_gives_the_bits_of_the_numpy_function():
+    cloud = draw_cloud(1400, 128)
+    y = BatchNorm(128)(cloud.to_paddle())
+    assert_same(y.values().numpy(), sb.batch_norm_coo(cloud).y.values)
+
+
 def test_an_unsorted_output_that_is_used_twice():
     cloud, y_grad = draw_cloud(), np.float32(draw((50, 4), 1))
     x = leaf(cloud)
