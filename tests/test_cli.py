@@ -49,11 +49,11 @@ def test_several_files_as_one_batch(clouds, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["missing.bin"], "No such file"),
+        (["missing.bin"], "[WinError 2]" if WINDOWS else "No such file"),
         ([__file__], "must end in one of"),
         (["--features", "colour"], "must be among ['x', 'y', 'z', 'intensity', 'ring']"),
         (["--voxel-size", "-1"], "must be one positive number"),
-        (["-o", "no/such/folder.npz"], "no/such/folder.npz"),
+        (["-o", "no/such/folder.npz"], repr(str(Path("no/such/folder.npz")))),
         (["-o", "out.csv"], "must be a folder, or end in .npz, .las"),
         (["-o", "out.laz", "--format", "ply"], "--format is for the files in a folder"),
         (["--save-stats", "stats.laz"], "must end in .npz"),

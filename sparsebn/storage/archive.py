@@ -6,15 +6,15 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from math import prod
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from sparsebn.clouds.npy_header import claimed_bytes
 from sparsebn.clouds.suffixes import READERS
 from sparsebn.files import PathLike, as_path, replacing
 
@@ -44,9 +44,8 @@ class Archive:
         entry = self._entries.getinfo(f"{name}.npy")
         with self._entries.open(entry) as file:
             # The zip's checksum is tested only by a read that reaches the entry's last byte.
-            if _claimed_bytes(file) not in (entry.file_size, None):
+            if claimed_bytes(file) not in (entry.file_size, None):
                 raise ValueError(f"it is damaged: {name} has another size than its header says")
-            file.seek(0)
             return npy.read_array(file, allow_pickle=False)
 
 
@@ -83,10 +82,3 @@ def opened(path: PathLike) -> Iterator[Archive]:
             if Path(path).suffix.lower() in READERS:
                 cause = f"{cause}. If it is a point cloud, read_points opens it"
             raise ValueError(f"cannot load {path}: {cause}") from error
-
-
-def _claimed_bytes(file: IO[bytes]) -> int | None:
-    """None for pickled objects, which `read_array` refuses."""
-    short = npy.read_magic(file) == (1, 0)
-    shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(file)
-    return None if dtype.hasobject else file.tell() + prod(shape) * dtype.itemsize

@@ -399,6 +399,17 @@ def test_ply_with_more_points_than_it_says(tmp_path, encoding):
         read(tmp_path, "a.ply", ply(encoding, points=1))
 
 
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_npy_with_any_names_order_or_objects(tmp_path):
+    np.save(path := tmp_path / "points.npy", np.ones(2, [(name, ">f4") for name in "xyz\u03c1"]))
+    assert sb.read_points(path)["\u03c1"].tolist() == [1, 1]
+    np.save(path, np.asfortranarray(XYZ))
+    assert sb.read_points(path).xyz.tolist() == XYZ
+    np.save(path, np.array(XYZ, object))
+    with pytest.raises(ValueError, match="pickled"):
+        sb.read_points(path)
+
+
 def test_a_masked_matrix_or_record_has_missing_values():
     matrix = np.ma.masked_equal([[1, 2, 3, -9], [-9, 5, 6, 7]], -9)
     for table in (matrix, matrix.view([(name, int) for name in "xyzw"])):
