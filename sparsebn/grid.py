@@ -27,9 +27,9 @@ class VoxelGrid:
     origin: tuple[float, ...]
 
     def __init__(self, voxel_size: ArrayLike, origin: ArrayLike = (0.0, 0.0, 0.0)) -> None:
-        if getattr(voxel_size, "dtype", None) == np.float32:  # Its 0.1 is really 0.100000001.
-            voxel_size = np.asarray(voxel_size).astype(str).astype(float).tolist()
         corner, size = _numbers(origin, "origin"), _numbers(voxel_size, "voxel_size")
+        if str(getattr(voxel_size, "dtype", "")).endswith("float32"):  # Its 0.1 is 0.100000001.
+            size = size.astype(np.float32).astype(str).astype(np.float64)
         if corner.ndim != 1 or not np.isfinite(corner).all():
             raise ValueError(f"origin is {origin!r}, but must be one finite number for each axis")
         if size.shape not in ((), corner.shape) or not (np.isfinite(size) & (size > 0)).all():

@@ -19,24 +19,15 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 _HEAD_LINES = 500
 _DELIMITERS = ";|,\t "
 _MISSING = ["nan", "NaN", "NAN", "-nan", "NA", "N/A", "n/a", "null", "NULL", "None"]
-_MISSING += [
-    "-nan(ind)",
-    "1.#QNAN",
-    "-1.#IND",
-    "#N/A",
-    "#DIV/0!",
-    "#NAME?",
-    "#NULL!",
-    "#NUM!",
-    "#REF!",
-    "#VALUE!",
-]
+_MISSING += ["#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"]  # Excel's.
+_MISSING += ["-nan(ind)", "1.#QNAN", "-1.#IND"]  # As C programs print it on Windows.
 _NUMBER = re.compile(r"[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|//|[\s,;|]*$)")
 _REMARK = re.compile(r"^([-+.,;|\d\seE]*\d) +(#|//) .*")  # After nothing but numbers.
 _HEADER_MARK = re.compile(r"^\s*(#|//|%)+ *((?i:columns|fields): *|(?=[^,;|\t]))")
 # As pandas writes them. Without its index, only the fractions below tell them from a point.
-_NUMBERED_COLUMNS = re.compile(r"(?=[,;\t]0|.*\n.*(?:\.|;\d+,))\W?0(\W)1\1[2](\1[3][^.\n]*)?\n")
+_NUMBERED_COLUMNS = re.compile(r"(?=[,;\t]0|.*\n.*(?:\.|;\d+,))\W?0(\W)1\1[2](\1[3](\1\d+)*)?\n")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
 _COUNT = re.compile(rb"\n *(\d+)[ \t,;]*(?=\n|$)")
 
@@ -146,11 +137,7 @@ def _table(body: bytes, rows: list[str], delimiter: str, named: int) -> Any:
     cells = [cell for row in rows if telling in row for cell in _split(row, delimiter)]
     with_comma = [cell for cell in cells if "," in cell and _NUMBER.fullmatch(cell)]
     is_usual = delimiter == ";" and len(with_comma) >= 30  # Millimetres, in a comma's country.
-    if (
-        with_comma
-        and not is_usual
-        and all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", n) for n in with_comma)
-    ):
+    if with_comma and not is_usual and all(map(_GROUPED.fullmatch, with_comma)):
         raise ValueError(
             f"the comma in {with_comma[0]} could mark decimals or thousands: "
             "save the file with decimal points and no grouping"
