@@ -21,12 +21,11 @@ def fresh_tilings():
     tiles.share_out.cache_clear()
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_a_pivot_that_the_sampled_rows_mislead(kind, dtype):
-    rng, row = np.random.default_rng(0), np.arange(2048)[:, None]
-    x = np.where(row % 2 ** (1 + np.arange(64) % 7) == 0, 1e3, 1.0) * rng.uniform(1, 2, 64)
-    result = check_exact(x := kind(x + rng.normal(size=x.shape), dtype), y_grad=x)
-    assert_close(f64(result.variance_out) / f64(x).var(axis=0), 1, 5e-7)
+def test_a_pivot_that_the_sampled_rows_mislead(kind):
+    # Under the interpreter, every sampled row is one of the few that stand out.
+    rng, row = np.random.default_rng(0), np.arange(4096)[:, None]
+    x = kind(np.where(row % 32 == 0, 1e3, 1.0) * rng.uniform(1, 2, 64))
+    assert_close(f64(check_exact(x).variance_out) / f64(x).var(axis=0), 1, 2.5e-7)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

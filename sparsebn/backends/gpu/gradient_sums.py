@@ -82,30 +82,34 @@ def _sums(
 ) -> Any:
     """The sums of 1, d, g and g * d, in float64."""
     line = load_line(table, tiling.channels, columns[1], fusion.work)
+    # Runs leave nothing over. Given a literal 0 there, AMD's compiler waits after every load.
+    fill = own[3].to(tl.float32) if tiling.along_runs else 0.0
     zero = tl.zeros([height, columns[0].shape[1]], work)
     sums = zero, zero, zero, zero, zero, zero
     for row in range(own[0], own[1], height * depth):
         loaded = ()  # type: Any
         for step in tl.static_range(depth):
             place = tile(tiling, own, columns, row + step * height, tl.arange(0, height))
-            loaded += (_read(x, y_grad, kept, place),)
+            loaded += (_read(x, y_grad, kept, place, fill),)
         if after_loads(own, row):
             for step in tl.static_range(depth):
                 sums = _add(sums, loaded[step], line, fusion)
     d, g, gd = _totals(tiling, sums)
     if tiling.ragged:
         nothing = tl.zeros(columns[0].shape, work)
-        last = _read(x, y_grad, kept, leftovers(tiling, own, columns))
+        last = _read(x, y_grad, kept, leftovers(tiling, own, columns), fill)
         more = _totals(tiling, _add((nothing,) * 6, last, line, fusion))
         d, g, gd = d + more[0], g + more[1], gd + more[2]
     return term_count(tiling, own, columns).to(tl.float64), d, g, gd
 
 
 @triton.jit
-def _read(x: tl.tensor, y_grad: tl.tensor, kept: tl.tensor, place: tl.tuple) -> Any:
+def _read(
+    x: tl.tensor, y_grad: tl.tensor, kept: tl.tensor, place: tl.tuple, fill: tl.tensor
+) -> Any:
     offsets, mask = place
-    values, g = tl.load(x + offsets, mask), tl.load(y_grad + offsets, mask, 0)
-    return values, g, (values if kept is None else tl.load(kept + offsets, mask)), mask
+    values, g = tl.load(x + offsets, mask, fill), tl.load(y_grad + offsets, mask, fill)
+    return values, g, (values if kept is None else tl.load(kept + offsets, mask, fill)), mask
 
 
 @triton.jit
