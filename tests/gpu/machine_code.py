@@ -51,7 +51,8 @@ def _amd(text):
     code = [line.split(";")[0].strip() for line in text.splitlines()]
     labels = {line[:-1]: at for at, line in enumerate(code) if line.endswith(":")}
 
-    # Loads return in order, and a wait says how many may still be out. Coefficients count here.
+    # Loads return in order, and a wait says how many may still be out.
+    # In a writing kernel, the coefficients' loads cannot be told apart, and count too.
     pending, flights, loops = [], [], []
     for at, line in enumerate(code):
         if load := re.match(r"(?:global|buffer)_load_(?:dword(?:x(\d))?|(\w+))", line):
@@ -62,6 +63,8 @@ def _amd(text):
             loops.append(range(labels[jump[1]], at))
             pending = []
         flights.append(tuple(pending))
+    if "Loop Header" in text:  # A summing kernel, whose coefficients are loaded before its loop.
+        flights = [f if any(at in loop for loop in loops) else () for at, f in enumerate(flights)]
     registers = int(re.search(r"\.vgpr_count:\s*(\d+)", text)[1])
     spilled = 4 * int(re.search(r"\.vgpr_spill_count:\s*(\d+)", text)[1])
     wide = [bool(re.match(r"v_\w*f64", line)) for line in code]
