@@ -389,8 +389,10 @@ class SubMConv2d(_Forward):
 
     Parameters
     ----------
-    in_channels, out_channels, kernel_size, dilation, bias, indice_key
-        See `SparseConvolution`, also for the rest.
+    in_channels, out_channels, kernel_size, dilation, groups, bias, indice_key
+        As in `SparseConvolution`.
+    stride, padding, record_voxel_count, algo, fp32_accum, large_kernel_fast_algo, name
+        Accepted as in spconv, with no effect.
 
     Examples
     --------
@@ -407,8 +409,10 @@ class SubMConv3d(_Forward):
 
     Parameters
     ----------
-    in_channels, out_channels, kernel_size, dilation, bias, indice_key
-        See `SparseConvolution`, also for the rest.
+    in_channels, out_channels, kernel_size, dilation, groups, bias, indice_key
+        As in `SparseConvolution`.
+    stride, padding, record_voxel_count, algo, fp32_accum, large_kernel_fast_algo, name
+        Accepted as in spconv, with no effect.
 
     Examples
     --------
@@ -425,8 +429,12 @@ class SparseConv2d(_Forward):
 
     Parameters
     ----------
-    in_channels, out_channels, kernel_size, stride, padding, dilation, bias, indice_key
-        See `SparseConvolution`, also for the rest.
+    in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, indice_key
+        As in `SparseConvolution`.
+    record_voxel_count : bool
+        Keep the largest number of output rows in a buffer.
+    algo, fp32_accum, large_kernel_fast_algo, name
+        Accepted as in spconv, with no effect on a CPU.
 
     Examples
     --------
@@ -443,8 +451,12 @@ class SparseConv3d(_Forward):
 
     Parameters
     ----------
-    in_channels, out_channels, kernel_size, stride, padding, dilation, bias, indice_key
-        See `SparseConvolution`, also for the rest.
+    in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, indice_key
+        As in `SparseConvolution`.
+    record_voxel_count : bool
+        Keep the largest number of output rows in a buffer.
+    algo, fp32_accum, large_kernel_fast_algo, name
+        Accepted as in spconv, with no effect on a CPU.
 
     Examples
     --------
@@ -462,7 +474,9 @@ class SparseInverseConv2d(_Inverse):
     Parameters
     ----------
     in_channels, out_channels, kernel_size, indice_key, bias
-        See `SparseConvolution`, also for the rest.
+        As in `SparseConvolution`.
+    algo, fp32_accum, large_kernel_fast_algo, name
+        Accepted as in spconv, with no effect on a CPU.
 
     Examples
     --------
@@ -481,7 +495,9 @@ class SparseInverseConv3d(_Inverse):
     Parameters
     ----------
     in_channels, out_channels, kernel_size, indice_key, bias
-        See `SparseConvolution`, also for the rest.
+        As in `SparseConvolution`.
+    algo, fp32_accum, large_kernel_fast_algo, name
+        Accepted as in spconv, with no effect on a CPU.
 
     Examples
     --------

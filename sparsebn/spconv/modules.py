@@ -162,6 +162,10 @@ class Identity(nn.Identity):
 class ToDense(SparseModule):
     """Gives `x.dense()`, so that dense layers can follow in a `SparseSequential`.
 
+    Parameters
+    ----------
+    name : str, optional
+
     Examples
     --------
     >>> import torch
@@ -170,5 +174,21 @@ class ToDense(SparseModule):
     """
 
     def forward(self, x: SparseConvTensor) -> Tensor:
+        """Fill the grid.
+
+        Parameters
+        ----------
+        x : SparseConvTensor
+
+        Returns
+        -------
+        Tensor of shape [batch, channels, *grid]
+
+        Examples
+        --------
+        >>> import torch
+        >>> ToDense()(SparseConvTensor(torch.ones(1, 1), torch.tensor([[0, 1]]), [3], 1))
+        tensor([[[0., 1., 0.]]])
+        """
         check_sparse(x, "x")
         return x.dense()
