@@ -82,8 +82,9 @@ def _sums(
 ) -> Any:
     """The sums of 1, d, g and g * d, in float64."""
     line = load_line(table, tiling.channels, columns[1], fusion.work)
-    # Runs leave nothing over. Given a literal 0 there, AMD's compiler waits after every load.
-    fill = own[3].to(tl.float32) if tiling.along_runs else 0.0
+    # Zero, since runs leave nothing over and rows are in no run. Given a literal, AMD's compiler
+    # waits after every load.
+    fill = (own[3] if tiling.along_runs else own[2]).to(tl.float32)
     zero = tl.zeros([height, columns[0].shape[1]], work)
     sums = zero, zero, zero, zero, zero, zero
     for row in range(own[0], own[1], height * depth):
