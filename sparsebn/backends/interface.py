@@ -104,10 +104,8 @@ class Clouds(NamedTuple):
     epsilon: float
     bounds: Array | None = None
     """On a CPU: where each cloud's rows start once they are sorted, and where the last end."""
-    order: Array | None = None
-    """The rows in that order, unless they are in it already."""
     places: Array | None = None
-    """Where each row goes: the inverse of `order`."""
+    """Where each row goes in that order, unless it is there already."""
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -153,7 +153,7 @@ def _backward_of_cloud(
     sums = zeros(np.float64, SUM_ROWS, sizes.channels)
     arrays = x + first * sizes.x_row, y_grad + first * sizes.y_grad_row, None
     inputs = crew, layout, *arrays, *gate, table, sums
-    if call(sum_gradients, *inputs, grads[2 * cloud : 2 * cloud + 2], sizes.group == 1) == 0:
+    if call(sum_gradients, *inputs, grads[2 * cloud : 2 * cloud + 2], sizes.group == 1, None) == 0:
         _pool_sums(table, sums, sizes.group)
         flags[cloud] = call(input_gradient, *inputs, x_grad + first * sizes.x_row, None)
     free(sums)

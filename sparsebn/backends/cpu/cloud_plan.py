@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from sparsebn.backends.cpu import cloud_drivers
-from sparsebn.backends.cpu.copies import take_rows
+from sparsebn.backends.cpu.copies import move_rows
 from sparsebn.backends.cpu.drivers import ANY
 from sparsebn.backends.cpu.finalize import CPU_TABLE_ROWS, REJECTED, from_batch
 from sparsebn.backends.cpu.gradient_sums import sum_gradients
 from sparsebn.backends.cpu.input_gradient import input_gradient
+from sparsebn.backends.cpu.memory import placed_beside
 from sparsebn.backends.cpu.moments import ATTEMPTS, measure
 from sparsebn.backends.cpu.normalize import normalize
 from sparsebn.backends.cpu.plan import CpuPlan
@@ -38,9 +39,9 @@ def sorted_clouds(labels: Array, groups: int, epsilon: float) -> Clouds:
     bounds = np.unique(starts)
     if is_sorted:
         return Clouds(labels, groups, epsilon, bounds)
-    order, places = np.empty((2, len(numbers)), np.int64)
-    _place[()](numbers, starts, order, places)
-    return Clouds(labels, groups, epsilon, bounds, order, places)
+    places = np.empty(len(numbers), np.int64)
+    _place[()](numbers, starts, places)
+    return Clouds(labels, groups, epsilon, bounds, places)
 
 
 @Kernel
@@ -58,10 +59,10 @@ def _count(labels: Integers, starts: Integers) -> int:
 
 
 @Kernel
-def _place(labels: Integers, starts: Integers, order: Integers, places: Integers) -> None:
+def _place(labels: Integers, starts: Integers, places: Integers) -> None:
     for row in range(len(labels)):
-        place = starts[labels[row]]
-        order[place], places[row], starts[labels[row]] = row, place, place + 1
+        places[row] = starts[labels[row]]
+        starts[labels[row]] += 1
 
 
 class CloudPlan:
@@ -74,7 +75,7 @@ class CloudPlan:
     def forward(self, x: Array, parameters: Parameters) -> tuple[Array, Array]:
         """y, and the clouds' tables one below the other."""
         plan, epsilon = self.plan, self.clouds.epsilon
-        rows = self._taken(x, self.clouds.order)
+        rows = self._sorted(x)
         y = plan.backend.empty_like(x, x.dtype) if rows is x else rows
         tables = np.zeros((max(self.count, 1) * CPU_TABLE_ROWS, x.shape[1]))
 
@@ -95,12 +96,12 @@ class CloudPlan:
         if (rejected := tables[REJECTED::CPU_TABLE_ROWS].any(axis=0)).any():
             channels = list_channels(np.flatnonzero(rejected))
             warn(f"a cloud's statistics are NaN or infinite in {channels}")
-        return self._taken(y, self.clouds.places), tables
+        return self._unsorted(y, x), tables
 
     def backward(self, tables: Array, x: Array, y_grad: Array) -> tuple[Array, Array]:
         """x_grad, and the gradients of scale and bias as two rows."""
         plan, sizes = self.plan, self._sizes(x, y_grad)
-        rows, gradient = (self._taken(array, self.clouds.order) for array in (x, y_grad))
+        rows, gradient = self._sorted(x), self._sorted(y_grad)
         x_grad = plan.backend.empty_like(x, x.dtype) if rows is x else rows
         grads = np.empty((2 * self.count, sizes.channels), plan.precision.statistics)
 
@@ -117,7 +118,7 @@ class CloudPlan:
         variants = product(plan.gate_works, plan.works)
         self._until_done(sizes.channels, (partial(attempt, *variant) for variant in variants))
         totals = grads.reshape(-1, 2, sizes.channels).sum(axis=0, dtype=np.float64)
-        return self._taken(x_grad, self.clouds.places), totals.astype(grads.dtype)
+        return self._unsorted(x_grad, x), totals.astype(grads.dtype)
 
     def _until_done(self, channels: int, attempts: Iterable[Callable[..., None]]) -> None:
         flags = np.ones(self.count, np.int64)
@@ -135,10 +136,19 @@ class CloudPlan:
         rows = channels * x.itemsize, channels * y_grad.itemsize
         return cloud_drivers.Sizes(channels, channels // self.clouds.groups, *rows)
 
-    def _taken(self, array: Array, rows: Array | None) -> Array:
-        if rows is None:
+    def _sorted(self, array: Array) -> Array:
+        """The array itself, or its bytes in a NumPy array, whose memory is reused."""
+        if self.clouds.places is None:
             return array
-        taken, (count, channels) = self.plan.backend.empty_like(array, array.dtype), array.shape
-        crew = self.plan.crew(count * channels)
-        take_rows[array.dtype, array.dtype](crew, channels, array, rows, taken)
-        return taken
+        return self._moved(True, array, placed_beside(array, np.dtype(f"f{array.itemsize}")), array)
+
+    def _unsorted(self, rows: Array, like: Array) -> Array:
+        if self.clouds.places is None:
+            return rows
+        return self._moved(False, rows, self.plan.backend.empty_like(like, like.dtype), like)
+
+    def _moved(self, sorting: bool, source: Array, target: Array, like: Array) -> Array:
+        crew = self.plan.crew(like.shape[0] * like.shape[1])
+        kernel = move_rows[sorting, like.dtype, like.dtype]
+        kernel(crew, like.shape[1], source, self.clouds.places, target)
+        return target

@@ -92,16 +92,27 @@ def _pack_rows(
 
 
 @Kernel
-def take_rows(crew: Crew, columns: int, source: Values, rows: Integers, target: Values) -> None:
-    for_each_chunk(crew, SHARES, False, _take_share, (columns, source, rows, target))
+def move_rows(
+    sorting: Constant[bool],
+    crew: Crew,
+    columns: int,
+    source: Values,
+    places: Integers,
+    target: Values,
+) -> None:
+    """Move each row to its place if `sorting`, and otherwise back from there."""
+    for_each_chunk(crew, SHARES, False, _move_share, (sorting, columns, source, places, target))
 
 
 @inlined
-def _take_share(share: int, columns: int, source: Values, rows: Integers, target: Values) -> None:
-    first, stop = share_of(len(rows), share)
+def _move_share(
+    share: int, sorting: bool, columns: int, source: Values, places: Integers, target: Values
+) -> None:
+    first, stop = share_of(len(places), share)
     for row in range(first, stop):
-        start, ahead = rows[row] * columns, rows[min(row + LOOKAHEAD, stop - 1)] * columns
+        place, ahead = places[row], places[min(row + LOOKAHEAD, stop - 1)]
+        origin, destination = (row, place) if sorting else (place, row)
         for column in range(0, columns, LANES):
-            prefetch(source, ahead + column)
-            vector = load(source, start + column, columns - column)
-            store(target, row * columns + column, (stop - row) * columns - column, vector)
+            prefetch(target if sorting else source, ahead * columns + column)
+            vector = load(source, origin * columns + column, columns - column)
+            store(target, destination * columns + column, columns - column, vector)

@@ -48,7 +48,7 @@ def forward(
 
 @Kernel
 def backward(
-    passes: tuple[int, int],
+    passes: Passes,
     crew: Crew,
     layout: Layout,
     x: Values,
@@ -62,11 +62,13 @@ def backward(
     x_grad: Values,
     residual_grad: Values,
 ) -> int:
-    sum_gradients, input_gradient = passes
+    """If `staged`, the first pass leaves the gated gradient in `x_grad` for the second."""
+    sum_gradients, input_gradient, staged = passes
     sums = zeros(np.float64, SUM_ROWS, layout[1])
-    inputs = crew, layout, x, y_grad, kept, slope, zero, table, sums
-    failed = call(sum_gradients, *inputs, parameter_grads, recentre) or call(
-        input_gradient, *inputs, x_grad, residual_grad
-    )
+    rest = kept, slope, zero, table, sums
+    failed = call(sum_gradients, crew, layout, x, y_grad, *rest, parameter_grads, recentre, x_grad)
+    if not failed:
+        gradient = x_grad if staged else y_grad
+        failed = call(input_gradient, crew, layout, x, gradient, *rest, x_grad, residual_grad)
     free(sums)
     return FROM_THE_START if failed else 0

@@ -20,7 +20,7 @@ from sparsebn.backends.cpu.slots import (
     coefficient,
     slots_to_channels,
 )
-from sparsebn.backends.cpu.strips import read
+from sparsebn.backends.cpu.strips import read, write
 from sparsebn.backends.cpu.walk import SUMMING, Strip, Walker, walk_for
 from sparsebn.backends.interface import Layout
 from sparsebn.backends.tables import COUNT, INVSTD, OFFSET, PIVOT, SUM_1, SUM_D, SUM_G, SUM_GD
@@ -72,8 +72,9 @@ def sum_gradients(
     sums: Table,
     parameter_grads: Matrix,
     recentre: bool,
+    staged: Values | None,
 ) -> int:
-    """Gives 1 if `work` or the gate's dtype was too narrow."""
+    """Gives 1 if `work` or the gate's dtype was too narrow. g is left in `staged`."""
     walk = walk_for(layout, True)
     line, means = zeros(gate_work, LINE_ROWS, walk.slots), zeros(work, 1, walk.slots)
     partial = zeros(np.float64, walk.chunks * _SUMS, walk.slots)
@@ -82,7 +83,7 @@ def sum_gradients(
         for channel in range(0, walk.channels, LANES):
             put(means, 0, channel, get(table, PIVOT, channel) + get(table, OFFSET, channel))
         channels_to_slots(walk, means)
-        arguments = (x, y_grad, (gate, line, kept, slope, zero), means, partial)
+        arguments = (x, y_grad, (gate, line, kept, slope, zero), means, partial, staged)
         for_each_chunk(crew, walk.chunks, False, walker, (walk, SUMMING, _sum_strip, arguments))
         slots_to_channels(walk, partial, _SUMS)
         count = float(layout[0] * layout[2])
@@ -101,6 +102,7 @@ def _sum_strip(
     gating: Gating,
     means: Matrix,
     partial: Table,
+    staged: Values | None,
 ) -> None:
     mean = coefficient(means, 0, strip)
     gate = on_strip(strip, *gating)
@@ -108,6 +110,8 @@ def _sum_strip(
     for step in range(strip.steps):
         value = read(x, strip, step)
         g = gated(strip, step, value, y_grad, *gate)
+        if staged is not None:
+            write(staged, strip, step, g)
         d = first_lanes(value - mean, strip.lanes)
         sum_d += d
         sum_g += g

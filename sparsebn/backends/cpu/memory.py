@@ -32,7 +32,7 @@ def placed_beside(array: Array, dtype: np.dtype[Any]) -> NDArray[Any]:
     A processor compares only that part of two addresses at first. With the output further on,
     loads would wait for earlier stores that merely look alike.
     """
-    size = array.size * dtype.itemsize + _PAGE
+    size = array.nbytes // array.itemsize * dtype.itemsize + _PAGE
     buffer = _lent(size) if MIN_SPARE_BYTES <= size <= MAX_SPARE_BYTES else _allocate(size)
     return np.ndarray(array.shape, dtype, buffer, _offset["float32", "float32"](array, buffer))
 

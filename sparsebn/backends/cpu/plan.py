@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -130,7 +130,7 @@ class CpuPlan(Plan):
         grads = np.empty((2, layout[1]), self.precision.statistics)
         for gate_work in self.gate_works:
             variant = self.summing(walker_for(layout), np.float64, gate_work, y_grad.dtype)
-            if not sum_gradients[variant](*inputs, sums, grads, recentre):
+            if not sum_gradients[variant](*inputs, sums, grads, recentre, None):
                 break
         return sums, grads
 
@@ -170,11 +170,16 @@ class CpuPlan(Plan):
         narrow = self.precision.statistics.itemsize == 4 and y_grad.itemsize <= 4
         summed = np.float32 if narrow and self.signature.x != "float32" else np.float64
         work, gate_work = self.gradient_works(x_grad)[0], self.gate_works[0]
-        spreading = self.spreading(walker, work, gate_work, not from_batch, y_grad, x_grad)
-        passes = (
-            sum_gradients.address(self.summing(walker, summed, gate_work, y_grad)),
-            input_gradient.address(spreading),
-        )
+        # A smooth activation's derivative costs more than storing it, where that loses no digits.
+        x, y, residual, activation = self.signature
+        staged = bool(activation and activation.is_smooth) and x_grad.itemsize >= 4
+        summing = self.summing(walker, summed, gate_work, y_grad, x_grad if staged else None)
+        if staged:
+            ungated = cast(CpuPlan, self.backend.plan(Signature(x, y, residual)))
+            spreading = ungated.spreading(walker, work, None, not from_batch, x_grad, x_grad)
+        else:
+            spreading = self.spreading(walker, work, gate_work, not from_batch, y_grad, x_grad)
+        passes = sum_gradients.address(summing), input_gradient.address(spreading), int(staged)
         return drivers.backward[
             *drivers.ANY * 3, self.precision.statistics, *drivers.ANY * 2
         ], passes
@@ -185,8 +190,10 @@ class CpuPlan(Plan):
         x, y, residual, _ = self.signature
         return walker, work, self.formula.function, x, residual, y
 
-    def summing(self, walker: Walker, work: type, gate_work: Any, y_grad: Any) -> tuple[Any, ...]:
-        dtypes = self.signature.x, y_grad, self.kept, self.precision.statistics
+    def summing(
+        self, walker: Walker, work: type, gate_work: Any, y_grad: Any, staged: Any = None
+    ) -> tuple[Any, ...]:
+        dtypes = self.signature.x, y_grad, self.kept, self.precision.statistics, staged
         return walker, work, gate_work, self.formula.gate, *dtypes
 
     def spreading(
