@@ -12,7 +12,7 @@ from torch.nn.functional import batch_norm as stock_batch_norm
 
 import sparsebn as sb
 import sparsebn.torch
-from benchmarks.harness import Contender, Race, Trial, fastest, summarize
+from benchmarks.harness import Contender, Race, Trial, fastest, summarize, wanted
 from benchmarks.operands import Cell, Operands
 from benchmarks.peers import threads
 from sparsebn import dense
@@ -35,6 +35,9 @@ NORMS = [
     ),
 ]
 FEW = [Cell(100, 7), Cell(100, 2048), Cell(100_000, 33), Cell(10_000_000, 1)]
+WEIGHTS = [Cell(100, 7), Cell(100, 256)]
+CONVOLUTIONS = [Cell(100, 7), Cell(100_000, 33)]
+LEVEL: dict[str, Any] = {"submanifold": True, "key": "level"}
 
 # Past this NumPy's temporaries take seconds, and it is far from the fastest peer.
 _MAX_NUMPY_ELEMENTS = 20_000_000
@@ -135,6 +138,63 @@ def stock_container(d: Operands) -> Any:
     return torch.sparse_coo_tensor(indices, d.tensor, shape, check_invariants=True)._values()
 
 
+def stock_conversion(d: Operands) -> Any:
+    arrays = map(torch.from_numpy, (d.cloud.indices, d.x))
+    return torch.sparse_coo_tensor(*arrays, d.cloud.shape, check_invariants=False)._values()
+
+
+def spconv_container(d: Operands) -> Any:
+    from spconv.pytorch import SparseConvTensor
+
+    indices = torch.from_numpy(d.cloud.indices).T.int().contiguous()
+    return SparseConvTensor(torch.from_numpy(d.x), indices, d.cloud.shape[1:-1], 1).features
+
+
+def paddle_container(d: Operands) -> Any:
+    import paddle
+
+    return paddle.sparse.sparse_coo_tensor(d.cloud.indices, d.x, d.cloud.shape).values().numpy()
+
+
+def scipy_entries(d: Operands) -> Any:
+    from scipy.sparse import coo_array
+
+    rows, channels = d.x.shape
+    coords = *d.cloud.indices.repeat(channels, axis=1), np.tile(np.arange(channels), rows)
+    return coo_array((d.x.flatten(), coords), d.cloud.shape).data
+
+
+def numpy_unstack(d: Operands) -> Any:
+    masks = [d.batch.indices[0] == cloud for cloud in range(2)]
+    return [(d.batch.values[mask], d.batch.indices[:, mask]) for mask in masks][0]  # noqa: RUF015
+
+
+def stock_folding(d: Operands) -> Any:
+    norm = d.frozen_stock
+    vectors = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+    return torch.nn.utils.fuse_conv_bn_weights(d.kernel, None, *vectors)
+
+
+def numpy_conv(d: Operands) -> Any:
+    x, y = d.sites.values, np.zeros_like(d.sites.values)
+    for tap, (inputs, outputs) in zip(
+        d.weight.reshape(27, *d.weight.shape[3:]), d.pairs, strict=True
+    ):
+        y[outputs] += x[inputs] @ tap
+    return y
+
+
+def numpy_conv_grad(d: Operands) -> Any:
+    x, x_grad, weight_grad = d.sites.values, np.zeros_like(d.sites.values), []
+    for tap, (inputs, outputs) in zip(
+        d.weight.reshape(27, *d.weight.shape[3:]), d.pairs, strict=True
+    ):
+        y_grad = x[outputs]
+        x_grad[inputs] += y_grad @ tap.T
+        weight_grad.append(x[inputs].T @ y_grad)
+    return x_grad, np.stack(weight_grad), x.sum(0)
+
+
 # name: (cells, ours, PyTorch's, NumPy's)
 INTERFACES: dict[str, tuple[list[Cell], Call, Call | None, Call | None]] = {
     "batch_norm, training": (
@@ -212,6 +272,30 @@ INTERFACES: dict[str, tuple[list[Cell], Call, Call | None, Call | None]] = {
         None,
         scipy_sites,
     ),
+    "to_scipy": (FEW[:3], lambda d: d.cloud.to_scipy().data, None, scipy_entries),
+    "to_torch": (FEW, lambda d: d.cloud.to_torch()._values(), stock_conversion, None),
+    "from_torch": (FEW, lambda d: sb.SparseCOO.from_torch(d.sparse_tensor), stock_container, None),
+    "to_spconv": (FEW, lambda d: d.cloud.to_spconv().features, spconv_container, None),
+    "to_paddle": (FEW, lambda d: d.cloud.to_paddle().values().numpy(), None, paddle_container),
+    "unstack": (FEW, lambda d: sb.unstack(d.batch)[0], None, numpy_unstack),
+    "fold_batch_norm": (
+        WEIGHTS,
+        lambda d: sb.fold_batch_norm(d.kernel, None, d.frozen_stock, out_axis=0),
+        stock_folding,
+        None,
+    ),
+    "sparse_conv": (
+        CONVOLUTIONS,
+        lambda d: sb.sparse_conv(d.sites, d.weight, **LEVEL),
+        None,
+        numpy_conv,
+    ),
+    "sparse_conv_grad": (
+        CONVOLUTIONS,
+        lambda d: sb.sparse_conv_grad(d.sites, d.sites.values, d.weight, **LEVEL),
+        None,
+        numpy_conv_grad,
+    ),
     "stack": (FEW, lambda d: sb.stack([d.cloud, d.cloud]), None, numpy_stack),
     "save": (FEW, lambda d: sb.save(d.file, d.cloud), None, numpy_save),
     "load": (FEW, lambda d: sb.load(d.file), None, numpy_load),
@@ -242,6 +326,8 @@ def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
         for name in list(INTERFACES)[: 1 if quick else None]:
             ratios[name] = {}
             for cell in INTERFACES[name][0][: 1 if quick else None]:
+                if not wanted(f"{name} {cell}"):
+                    continue
                 scores = race.run((name, cell))
                 best = fastest(scores, CONTENDERS[1:])
                 ours, theirs = scores["sparsebn"], scores[best]

@@ -47,6 +47,28 @@ class Operands:
         return sb.SparseCOO(indices, self.x)
 
     @cached_property
+    def sites(self) -> sb.SparseCOO:
+        """Each site once."""
+        return self.cloud.coalesce()
+
+    @cached_property
+    def batch(self) -> sb.SparseCOO:
+        return sb.stack([self.cloud, self.cloud])
+
+    @cached_property
+    def pairs(self) -> Any:
+        return sb.KernelMap.of(self.sites, 3, submanifold=True).pairs
+
+    @cached_property
+    def weight(self) -> Any:
+        return self.rng.standard_normal((3, 3, 3, *[self.cell.channels] * 2), np.float32)
+
+    @cached_property
+    def kernel(self) -> Any:
+        """The same in PyTorch's layout."""
+        return torch.from_numpy(self.weight).permute(4, 3, 0, 1, 2).contiguous()
+
+    @cached_property
     def sparse_tensor(self) -> Any:
         return self.cloud.to_torch()
 

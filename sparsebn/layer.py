@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from sparsebn import core
-from sparsebn.backends import NUMPY, is_tensor
+from sparsebn.backends import NUMPY
 from sparsebn.backends.interface import Reserve
 from sparsebn.coo import SparseCOO, common_names, container_of, names_in, values_beside
 from sparsebn.coo.casting import as_float64, cast_values
@@ -337,7 +337,8 @@ class BatchNorm:
         return {key: array for key, array in keyed if array is not None}
 
     def _vector(self, values: Any, role: str) -> Any:
-        vector = as_float64(values) if is_tensor(values) else NUMPY.adopt(values, role)
+        is_frameworks = hasattr(values, "numpy")  # PyTorch's or Paddle's.
+        vector = as_float64(values) if is_frameworks else NUMPY.adopt(values, role)
         if not is_real(vector.dtype):
             raise TypeError(f"{role} must hold real numbers, not {vector.dtype}")
         if vector.shape != (self.num_features,):
