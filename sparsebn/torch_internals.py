@@ -102,5 +102,9 @@ def is_batched(gradient: Tensor) -> bool:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Any:
-    """`function.apply` without its Python wrapper, which is there for vmap."""
+    """`function.apply`, with the Python wrappers around it and its backward taken off.
+
+    They are there for vmap, and for a `vjp` in the backward's place.
+    """
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -24,7 +24,7 @@ def test_round_trips_keep_the_row_order(library, rows, dtype):
 @pytest.mark.parametrize("library", ["torch", "paddle", "spconv", "scipy"])
 def test_other_things_are_refused(library):
     pytest.importorskip(library)
-    with pytest.raises(TypeError, match="expected|must be"):
+    with pytest.raises(TypeError, match=r"expected|must be"):
         getattr(sb.SparseCOO, f"from_{library}")(np.ones((2, 2)))
 
 

@@ -26,7 +26,9 @@ class CpuTensorBackend(TorchArrays, CpuBackend):
         return packed if self.pack_quickly(array, strides, packed) else packed.copy_(array.detach())
 
     def empty_like(self, array: Array, dtype: Any) -> Array:
-        return _on_huge_pages(TorchArrays.empty_like(self, array, dtype))
+        if dtype is array.dtype and array.nbytes < MIN_HUGE_BYTES:
+            return torch.empty_like(array)
+        return _on_huge_pages(torch.empty_like(array, dtype=dtype))
 
     def stack_rows(self, tables: Sequence[Array]) -> Array:
         return np.concatenate(tables)
