@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from sparsebn.backends.interface import Array
 from sparsebn.jit import CACHE_LINE, Kernel, Values, address
 
-MIN_PLACED_BYTES, MIN_HUGE_BYTES = 1 << 16, 4 << 20
+MIN_PLACED_BYTES = 1 << 16
+MIN_HUGE_BYTES = 32 << 20  # From here on, malloc always maps fresh pages.
 MIN_SPARE_BYTES, MAX_SPARE_BYTES = 1 << 20, 384 << 20
 
 _PAGE, _MIN_RECLAIMABLE_BYTES = 4096, 32 << 20
