@@ -1,13 +1,11 @@
 """What the core asks of a backend about arrays."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from enum import Enum
 from typing import Any, Protocol
 
-from sparsebn.backends.interface import Array, Layout, Order, Parameters
+from sparsebn.backends.interface import Array, Order
 from sparsebn.dtypes import Precision
-
-Traits = tuple[Hashable, Layout]
 
 
 class Overlap(Enum):
@@ -18,14 +16,6 @@ class Overlap(Enum):
 
 class Arrays(Protocol):
     """How a backend holds arrays."""
-
-    def traits(self, x: Any, axis: int, other: Any, parameters: Parameters) -> Traits | None:
-        """The arguments' kinds and x's layout, or None if any argument is irregular.
-
-        Regular ones are None, or are contiguous in this backend's memory, with `other` laid out
-        like x and one parameter for each channel. Of those, checks can tell only kinds apart. A
-        backend may count images in PyTorch's channels-last format as regular too.
-        """
 
     def adopt(self, array: Any, role: str) -> Array:
         """The caller's array as the passes take it, without a copy where there is one to share."""

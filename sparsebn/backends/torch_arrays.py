@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsebn.backends.arrays import Overlap, Traits, order_by_strides
-from sparsebn.backends.interface import Array, Order, Parameters, layout_of
+from sparsebn.backends.arrays import Overlap, order_by_strides
+from sparsebn.backends.interface import Array, Order
 from sparsebn.backends.numpy_arrays import NumpyArrays
 from sparsebn.dtypes import Precision, dtype_name, is_numeric
 from sparsebn.torch_internals import is_transformed
@@ -22,27 +22,6 @@ _STRIDED = torch.strided
 class TorchArrays:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-
-    def traits(self, x: Any, axis: int, other: Any, parameters: Parameters) -> Traits | None:
-        shape, kinds = x.shape, []
-        if len(shape) < 2 or not shape[axis]:
-            return None
-        vector = (shape[axis],)
-        try:
-            for place, tensor in enumerate((x, other, *parameters)):
-                if tensor is not None and not (
-                    tensor.is_contiguous()
-                    and tensor.data_ptr()
-                    and tensor.shape == (shape if place < 2 else vector)
-                    and tensor.device == self.device
-                    and not tensor.is_neg()
-                ):
-                    return None
-                kinds.append(None if tensor is None else tensor.dtype)
-        except (AttributeError, RuntimeError):  # Not a tensor, or one without strides.
-            return None
-        layout = (shape[0], shape[1], 1) if len(shape) == 2 else layout_of((*shape,), axis)
-        return (self, *kinds), layout
 
     def adopt(self, array: Any, role: str) -> Array:
         if isinstance(array, Tensor) and self._is_addressable(array):

@@ -8,6 +8,7 @@ from sparsebn.backends.cpu.cloud_plan import CloudPlan
 from sparsebn.backends.cpu.plan import CpuPlan
 from sparsebn.backends.interface import Array, Clouds, Reserve
 from sparsebn.backends.passes import Plan
+from sparsebn.backends.traits import traits
 from sparsebn.core.arguments import PADDLE, Roles
 from sparsebn.core.operands import Operands
 from sparsebn.dtypes import PRECISIONS, dtype_name, precision_of
@@ -59,7 +60,7 @@ def backward(
             f"the forward overwrote {name}, which its gradient needs: do not pass out={name}"
         )
     backend, signature = backend_for(x), reserve.signature
-    kinds, layout = backend.traits(x, reserve.axis, y_grad, _NO_PARAMETERS) or (None, None)
+    kinds, layout = traits[()](x, reserve.axis, y_grad, _NO_PARAMETERS) or (None, None)
     table = backend.adopt_table(reserve.table, "the forward's result")
     plain = out is None and layout == reserve.layout and not signature.kept
     if plain and (plan := _approved.get((kinds, signature))) and x.shape == reserve.shape:

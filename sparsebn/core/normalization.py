@@ -17,6 +17,7 @@ from sparsebn.backends.interface import (
     Update,
 )
 from sparsebn.backends.passes import NegativeVarianceError, Plan
+from sparsebn.backends.traits import traits
 from sparsebn.core.arguments import PADDLE, Roles, checked_epsilon
 from sparsebn.core.operands import Inputs
 from sparsebn.dtypes import dtype_name, precision_of
@@ -45,7 +46,7 @@ def forward(
     """
     backend, epsilon = backend_for(x), checked_epsilon(epsilon, roles.epsilon)
     recorded = backend.needs_gradient(x, parameters[2], parameters[3], residual)
-    kinds, layout = backend.traits(x, axis, residual, parameters) or (None, None)
+    kinds, layout = traits[()](x, axis, residual, parameters) or (None, None)
     call = kinds, update and update.in_place, activation
     if out is not None and recorded:
         raise ValueError("out= would cut y off from autograd: leave it out, or use no_grad()")
@@ -146,7 +147,7 @@ def restore(
         raise ValueError(f"the backward needs the forward's {roles.mean} and {roles.variance}")
     epsilon = None if epsilon is None else checked_epsilon(epsilon, roles.epsilon)
     parameters: Parameters = mean, spread, scale, None
-    kinds, layout = backend.traits(x, axis, None, parameters) or (None, None)
+    kinds, layout = traits[()](x, axis, None, parameters) or (None, None)
     if layout and (approved := _approved.get((kinds, None, None))):
         (plan, order), shape = approved, x.shape
     else:

@@ -19,7 +19,7 @@ Unchecked = NewType("Unchecked", object)
 """Any Python object."""
 
 ABSENT, FOREIGN = 0, -1
-"""The kinds of None, and of all but CPU tensors with data and contiguous NumPy arrays."""
+"""The kinds of None, and of all but tensors with data and contiguous NumPy arrays."""
 
 
 class UncheckedType(types.Type):  # type: ignore[misc]
@@ -39,7 +39,7 @@ _CONTIGUOUS, _WRITEABLE = 0x1, 0x400
 _DL_TENSOR = ir.LiteralStructType([BYTE_POINTER, INT32, INT32, INT32, INT32, _SIZES, _SIZES, WORD])
 _DL_READER = ir.FunctionType(INT32, [BYTE_POINTER, _DL_TENSOR.as_pointer()]).as_pointer()
 _DL_TABLE = ir.LiteralStructType([INT32, INT32, *[BYTE_POINTER] * 4, _DL_READER])
-_DL_MAJOR_VERSION = _DL_CPU = 1
+_DL_MAJOR_VERSION = 1
 
 register_model(UncheckedType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _OUTLINE))
 
@@ -48,8 +48,8 @@ register_model(UncheckedType)(lambda manager, kind: models.PrimitiveModel(manage
 def outline(site: Site, argument: Any) -> Any:
     """(kind, rank, sizes, strides in elements). An array's strides are its sizes again.
 
-    Two arguments of one kind are of one library and dtype, and are alike in being writeable. The
-    kind is odd for a tensor.
+    Two arguments of one kind are of one library, dtype and device, and are alike in being
+    writeable. The kind is odd for a tensor.
     """
     return argument
 
@@ -102,10 +102,10 @@ def _outline_tensor(unboxer: Any, argument: Any, found: Any) -> None:
     require(cgutils.is_not_null(builder, read))
     tensor = cgutils.alloca_once(builder, _DL_TENSOR)
     require(cgutils.is_null(builder, builder.call(read, [argument, tensor])))
-    data, device, _, rank, dtype, sizes, strides, _ = _fields(builder, tensor, _DL_TENSOR)
+    data, device, index, rank, dtype, sizes, strides, _ = _fields(builder, tensor, _DL_TENSOR)
     require(cgutils.is_not_null(builder, data))
-    require(builder.icmp_signed("==", device, INT32(_DL_CPU)))
-    _fill(builder, found, dtype, INT32(1), rank, sizes, strides)
+    place = builder.add(builder.shl(index, INT32(8)), builder.shl(device, INT32(1)))
+    _fill(builder, found, dtype, builder.or_(place, INT32(1)), rank, sizes, strides)
     builder.branch(done)
     builder.position_at_end(done)
 

@@ -127,7 +127,10 @@ def test_mixed_devices_and_cpu_only_functions():
     cloud = draw_cloud()
     x = sb.SparseCOO(torch.tensor(cloud.indices).cuda(), torch.tensor(cloud.values).cuda())
     assert_close(sb.batch_norm_coo(x).y.values, sb.batch_norm_coo(cloud).y.values)
+    for _ in range(2):  # Checks are remembered for a kind of call, of which the device is a part.
+        sb.batch_norm_coo(x, scale=torch.ones(4).cuda())
     calls = [
+        lambda: sb.batch_norm_coo(x, scale=torch.ones(4)),
         lambda: sb.batch_norm_coo(x, scale=np.ones(4)),
         lambda: sb.batch_norm_coo(cloud, residual=x.values),
         lambda: sb.Moments.of(cloud) + sb.Moments.of(x),

@@ -7,13 +7,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from sparsebn.backends.arrays import Traits
 from sparsebn.backends.cpu.copies import MIN_COPIED_ELEMENTS, convert, pack_matrix
 from sparsebn.backends.cpu.finalize import CPU_TABLE_ROWS, REJECTED, from_batch, from_running
 from sparsebn.backends.cpu.memory import MIN_PLACED_BYTES, placed_beside
 from sparsebn.backends.cpu.moments import measure
 from sparsebn.backends.cpu.plan import CpuPlan
-from sparsebn.backends.cpu.traits import traits
 from sparsebn.backends.cpu.walk import walker_for
 from sparsebn.backends.interface import NO_UPDATE, Array, Layout, Parameters, Signature, Update
 from sparsebn.backends.numpy_arrays import NumpyArrays
@@ -30,9 +28,6 @@ class CpuBackend:
     @staticmethod
     @abstractmethod
     def thread_limit() -> int: ...
-
-    def traits(self, x: Any, axis: int, other: Any, parameters: Parameters) -> Traits | None:
-        return traits[()](x, axis, other, parameters)  # type: ignore[no-any-return]
 
     @cache  # noqa: B019  # Backends last as long as the process.
     def plan(self, signature: Signature) -> Plan:

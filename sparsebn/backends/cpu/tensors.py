@@ -13,7 +13,6 @@ from sparsebn.backends.torch_arrays import TorchArrays
 
 
 class CpuTensorBackend(TorchArrays, CpuBackend):
-    traits = CpuBackend.traits
     thread_limit = staticmethod(torch.get_num_threads)
     release = staticmethod(torch.from_numpy)  # type: ignore[assignment]
 

@@ -12,7 +12,12 @@ def traits(
     other: Unchecked,
     parameters: tuple[Unchecked, Unchecked, Unchecked, Unchecked],
 ) -> Any:
-    """See `Arrays.traits`. The kinds end with the rank of a channels-last image, or with 0."""
+    """The arguments' kinds and x's layout, or None if any argument is irregular.
+
+    Regular ones are None, or are contiguous or channels-last images, with `other` laid out like x
+    and one parameter for each channel. Of those, checks can tell only kinds apart. The kinds end
+    with the rank of a channels-last image, or with 0.
+    """
     kind, rank, sizes, _ = outline(x)
     if rank < 2:
         return None
