@@ -85,6 +85,7 @@ def test_a_large_output_is_reused_only_once_no_view_of_it_is_left():
 
 
 @pytest.mark.skipif(WINDOWS, reason="needs pages that take no memory")
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements():
     # Untouched private pages read as zeros and take no memory.
     rows = 2**29 + 8

@@ -27,6 +27,7 @@ def shapes(draw):
     return max(1, min(rows, 140_000 // period)), channels, inner
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
     shapes(),
@@ -101,6 +102,7 @@ def test_copies_between_guard_pages(shape, at_end):
     assert_same(cloud.coalesce().values, x[cloud.indices[0]])
 
 
+@pytest.mark.slow
 def test_a_cpu_without_f16c_or_avx_under_bounds_checks(tmp_path):
     run_python(
         """
