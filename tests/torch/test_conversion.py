@@ -188,7 +188,7 @@ def scan(clouds):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_spconv_unet_trains_the_same_converted_or_not(spconv, scan, fused):
-    from benchmarks.unet import UNet, training_step
+    from tests.torch.unet import UNet, training_step
 
     torch.manual_seed(0)
     theirs = UNet(width=8)
