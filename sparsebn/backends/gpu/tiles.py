@@ -56,6 +56,8 @@ class Tiling:
     """A channel's columns, each of which gives a partial sum."""
     ragged: bool
     """Whether the array can end in the middle of a row."""
+    backwards: bool
+    """A writing pass starts with the rows that the summing pass has left in the cache."""
     index: Any
 
 
@@ -114,7 +116,7 @@ def _tiling(channels: int, along_runs: bool, inner: int, appetite: Appetite, lar
     height, ragged = THREADS * lanes // breadth, not along_runs and width != channels * inner
     index = tl.int64 if large else tl.int32
     shape = width, breadth, height, depth, blocks, slots, ragged
-    return Tiling(channels, along_runs, inner, *shape, index)
+    return Tiling(channels, along_runs, inner, *shape, not appetite.summing, index)
 
 
 @triton.jit
@@ -123,7 +125,8 @@ def own_share(
 ) -> Any:
     """This program's first row, the one after its last, a run's rows, and its leftover elements."""
     rows, share = rows.to(tiling.index), share.to(tiling.index)
-    first = tl.program_id(0) // tiling.blocks * share
+    program = tl.num_programs(0) - 1 - tl.program_id(0) if tiling.backwards else tl.program_id(0)
+    first = program // tiling.blocks * share
     stop = tl.minimum(first + share, rows)
     return first, stop, run.to(tiling.index), tl.where(stop == rows, leftover.to(tl.int32), 0)
 
