@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from math import inf, prod
 from typing import Any, NamedTuple, Protocol
 
-from sparsebn.dtypes import FLOAT32, PRECISIONS, Precision
-
 Array = Any
 """A NumPy array or a PyTorch tensor."""
 
@@ -34,15 +32,6 @@ class Update(NamedTuple):
     in_place: bool
     largest: float = inf
     """Set if the running statistics are copies of narrower ones."""
-
-    def limit(self, parameters: Parameters, precision: Precision) -> float:
-        """The largest number that fits wherever the updated statistics go."""
-        mean, variance, _, _ = parameters
-        if self.in_place and mean is not None and variance is not None:
-            narrow = mean.itemsize == 4 or variance.itemsize == 4
-        else:
-            narrow = precision.statistics is FLOAT32
-        return min(self.largest, PRECISIONS["float32" if narrow else "float64"].largest)
 
 
 NO_UPDATE = Update(keep=0.0, take=1.0, unbiased=False, in_place=False)

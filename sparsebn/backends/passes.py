@@ -78,8 +78,7 @@ class Plan(ABC):
         """Fill `y`, and give (table, report). Without an update, use the running statistics."""
         backend, parts = self.backend, None
         if update is not None:
-            exact = epsilon < MIN_FLOAT32_EPSILON or self.signature.is_wide
-            parts = backend.moments(x, layout, exact)
+            parts = backend.moments(x, layout, self.is_exact(epsilon))
             if peers is not None:
                 gathered = peers.gather(merge(backend, parts))
                 parts = backend.adopt_table(gathered, "the peers' moments")
@@ -100,7 +99,7 @@ class Plan(ABC):
         x_grad: Array | None,
         residual_grad: Array | None,
     ) -> Array | None:
-        """Fill the gradients that are given, and give those of scale and bias as two rows."""
+        """Fill the gradients that are given, and give those of scale and bias as a pair."""
         backend, peers = self.backend, reserve.peers
         inputs = x, reserve.layout, table, y_grad, kept
         sums = parameter_grads = None
@@ -113,6 +112,10 @@ class Plan(ABC):
             sums = sums if reserve.batch_statistics else None
             self.input_gradient(*inputs, sums, x_grad, residual_grad)
         return parameter_grads
+
+    def is_exact(self, epsilon: float) -> bool:
+        """Whether the moments must be summed in float64 from the start."""
+        return epsilon < MIN_FLOAT32_EPSILON or self.signature.is_wide
 
     @abstractmethod
     def normalize(
@@ -129,7 +132,7 @@ class Plan(ABC):
         kept: Array | None,
         recentre: bool,
     ) -> tuple[Array, Array]:
-        """The sums, and the gradients of scale and bias as two rows in the statistics dtype.
+        """The sums, and the gradients of scale and bias as a pair in the statistics dtype.
 
         `recentre` says that the table's mean stands for the mean of this very x.
         """

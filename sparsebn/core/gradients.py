@@ -59,11 +59,12 @@ def backward(
         raise ValueError(
             f"the forward overwrote {name}, which its gradient needs: do not pass out={name}"
         )
-    backend, signature = backend_for(x), reserve.signature
     kinds, layout = traits[()](x, reserve.axis, y_grad, _NO_PARAMETERS) or (None, None)
+    plan = _approved.get((kinds, signature := reserve.signature))
+    backend = plan.backend if plan else backend_for(x)
     table = backend.adopt_table(reserve.table, "the forward's result")
     plain = out is None and layout == reserve.layout and not signature.kept
-    if plain and (plan := _approved.get((kinds, signature))) and x.shape == reserve.shape:
+    if plan and plain and x.shape == reserve.shape:
         operands, kept, target = None, None, None
     else:
         given = x, y_grad

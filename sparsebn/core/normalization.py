@@ -44,14 +44,16 @@ def forward(
     Gives (y, report, reserve). `y` has x's axis order in memory, unless it must be `row_major`.
     The report is the backend's own: `release` gives its rows to a caller.
     """
-    backend, epsilon = backend_for(x), checked_epsilon(epsilon, roles.epsilon)
-    recorded = backend.needs_gradient(x, parameters[2], parameters[3], residual)
+    epsilon = checked_epsilon(epsilon, roles.epsilon)
     kinds, layout = traits[()](x, axis, residual, parameters) or (None, None)
     call = kinds, update and update.in_place, activation
+    approved = _approved.get(call)
+    backend = approved[0].backend if approved else backend_for(x)
+    recorded = backend.needs_gradient(x, parameters[2], parameters[3], residual)
     if out is not None and recorded:
         raise ValueError("out= would cut y off from autograd: leave it out, or use no_grad()")
     try:
-        if layout and out is None and (approved := _approved.get(call)):
+        if approved and layout and out is None:
             (plan, order), y, training = approved, backend.empty_like(x, x.dtype), bool(update)
             table, report = plan.forward(x, layout, parameters, epsilon, update, residual, y, peers)
             reserve = Reserve(plan.signature, table, x.shape, axis, layout, training, peers, order)

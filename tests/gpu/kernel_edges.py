@@ -1,5 +1,6 @@
 """What is particular to the Triton kernels, on a GPU or under the interpreter."""
 
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,17 +9,24 @@ import pytest
 import sparsebn as sb
 from sparsebn import backends, core
 from sparsebn.backends.gpu import tiles
+from sparsebn.backends.gpu.plan import GpuPlan
 from sparsebn.backends.interface import NO_UPDATE
 from sparsebn.backends.tables import TABLE_ROWS
 from sparsebn.testing import reference_batch_norm
-from tests.support import assert_close, assert_same, check_exact, draw, f64
+from tests.support import assert_close, assert_same, check_exact, draw, draw_parameters, f64
+
+FLOATS = "float32", "float64"
 
 
 @pytest.fixture
 def fresh_tilings():
-    tiles.share_out.cache_clear()
+    def forget():
+        for remembered in (tiles.share_out, GpuPlan.forward_steps, GpuPlan.backward_steps):
+            remembered.cache_clear()
+
+    forget()
     yield
-    tiles.share_out.cache_clear()
+    forget()
 
 
 def test_a_pivot_that_the_sampled_rows_mislead(kind):
@@ -90,6 +98,15 @@ def test_64_bit_offsets(kind, shape, fresh_tilings, monkeypatch):
     monkeypatch.setattr(tiles, "_MAX_INT32_SIZE", 0)
     x, y_grad = (kind(draw(shape, seed, 1)) for seed in range(2))
     check_exact(x, y_grad=y_grad, data_layout="NCL")
+
+
+def test_remembered_steps_serve_only_their_own_kind_of_call(kind):
+    x, y_grad = draw((40, 8)), draw((40, 8), 1)
+    for vectors, gradient, epsilon in product(FLOATS, FLOATS, (1e-5, 0.5)):
+        parameters = [kind(vector, vectors) for vector in draw_parameters(8)]
+        for is_test in (False, True):
+            options = {"y_grad": kind(y_grad, gradient), "epsilon": epsilon}
+            check_exact(kind(x), *parameters, is_test, **options)
 
 
 def test_more_parts_than_one_tile_of_them(kind):

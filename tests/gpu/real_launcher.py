@@ -73,11 +73,15 @@ def check_launches(libcuda):
         arrived.append((variant.name, current[-1], stream, shape, values[:-2]))  # Less its scratch.
         return 0
 
-    def launch(kernel, grid, tensors, numbers, constants):
-        values = [tensor.data_ptr() for tensor in tensors if tensor is not None] + [*numbers]
-        packed = [struct.pack("d" if isinstance(v, float) else "q", v) for v in values]
-        sent.append((kernel.__name__, 0, STREAM, [grid.programs, 1, 1, grid.threads, 1, 1], packed))
-        launcher(kernel, grid, tensors, numbers, constants)
+    def launch(steps, *operands):
+        for step, tensors in zip(steps, operands, strict=True):
+            values = [tensor.data_ptr() for tensor in tensors if tensor is not None]
+            packed = [
+                struct.pack("d" if type(v) is float else "q", v) for v in (*values, *step.numbers)
+            ]
+            shape = [step.grid.programs, 1, 1, step.grid.threads, 1, 1]
+            sent.append((step.form.kernel.__name__, 0, STREAM, shape, packed))
+        launcher(steps, *operands)
 
     ctypes.c_void_p.in_dll(libcuda, "on_launch").value = ctypes.cast(
         on_launch, ctypes.c_void_p

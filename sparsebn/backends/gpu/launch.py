@@ -1,12 +1,15 @@
 """Compiles kernels for one device, keeps them, and launches them on its current stream.
 
-`kernel[grid](...)` would examine every argument on every call. Here a variant is chosen by its
-constants, its tensors' dtypes and their alignment alone, so no row count causes a compile.
+`kernel[grid](...)` would examine every argument on every call. Here all but the tensors is settled
+beforehand, in a `Step`. Its variant follows from its constants, its tensors' dtypes and their
+alignment alone, so no row count causes a compile.
 
 A kernel lists its tensors first, then its numbers, then its constants.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +20,7 @@ from triton.compiler import ASTSource
 from triton.runtime import driver
 
 Tensors = tuple[torch.Tensor | None, ...]
+Dtypes = tuple[torch.dtype | None, ...]
 
 HARMLESS_SPILLS = 4
 """Words of stack that cost less than a lost program. LLVM can reserve two that it never uses."""
@@ -41,12 +45,34 @@ class Grid(NamedTuple):
     registers: int = _REGISTER_LIMITS[-1]
 
 
+@dataclass(frozen=True, eq=False)
+class Form:
+    """A kernel for tensors of these dtypes. Made once for each value, to keep what is compiled."""
+
+    kernel: Any
+    dtypes: Dtypes
+    constants: tuple[Hashable, ...]
+    loaded: dict[tuple[int, bool], tuple[Any, ...]] = field(default_factory=dict)
+    """By the device, and by whether all the tensors are aligned."""
+
+
+form_of = cache(Form)
+
+
+@dataclass(slots=True)
+class Step:
+    """A launch that lacks only its tensors."""
+
+    form: Form
+    grid: Grid
+    numbers: tuple[float, ...]
+
+
 class Launcher:
     """Raises on construction if Triton cannot run on the device."""
 
     def __init__(self, index: int) -> None:
         self.index, self.driver = index, driver.active
-        self.loaded: dict[Hashable, tuple[Any, ...]] = {}
         # Triton unloads a variant that is dropped, which must not happen during a graph's capture.
         self.variants: list[Any] = []
         device = self.driver.get_device_interface()
@@ -58,52 +84,34 @@ class Launcher:
                 raise RuntimeError(f"Triton {triton.__version__} is older than 3.6")
             if self.target.backend == "cuda" and self.target.arch < _OLDEST_NVIDIA:
                 raise RuntimeError("Triton needs a card of compute capability 8.0 or more")
-            self._compile(_nothing, Grid(1, 64), [None], (), True)
+            self._compile(Form(_nothing, (None,), ()), Grid(1, 64), True)
 
-    def __call__(
-        self,
-        kernel: Any,
-        grid: Grid,
-        tensors: Tensors,
-        numbers: tuple[float, ...],
-        constants: tuple[Hashable, ...],
-    ) -> None:
+    def __call__(self, steps: Sequence[Step], *operands: Tensors) -> None:
+        """Launch each step on its tensors."""
         if self.driver.get_current_device() != self.index:
             with self.on_device(self.index):
-                return self(kernel, grid, tensors, numbers, constants)
-        kinds: list[Any] = [kernel.fn, constants]
-        addresses, bits = [], 0
-        for tensor in tensors:
-            if tensor is None:
-                kinds.append(None)
-                addresses.append(0)
-            else:
-                kinds.append(tensor.dtype)
-                addresses.append(address := tensor.data_ptr())
-                bits |= address
-        key = *kinds, (aligned := bits % _ALIGNMENT == 0)
-        if (loaded := self.loaded.get(key)) is None:
-            variant = self._compile(kernel, grid, kinds[2:], constants, aligned)
-            loaded = self.loaded[key] = variant.run, variant.function, variant.packed_metadata
-        run, function, metadata = loaded
+                return self(steps, *operands)
         stream = self.driver.get_current_stream(self.index)
-        # As in Triton's own launch, but with no metadata for profilers and neither of their hooks.
-        run(
-            grid[0], 1, 1, stream, function, metadata, None, None, None,
-            *addresses, *numbers, *constants,
-        )  # fmt: skip
+        for step, tensors in zip(steps, operands, strict=True):
+            form, addresses, bits = step.form, [], 0
+            for tensor in tensors:
+                addresses.append(address := 0 if tensor is None else tensor.data_ptr())
+                bits |= address
+            key = self.index, bits % _ALIGNMENT == 0
+            if (loaded := form.loaded.get(key)) is None:
+                variant = self._compile(form, step.grid, key[1])
+                loaded = form.loaded[key] = variant.run, variant.function, variant.packed_metadata
+            run, function, metadata = loaded
+            # As in Triton's own launch, but with no metadata for profilers, nor their hooks.
+            run(
+                step.grid.programs, 1, 1, stream, function, metadata, None, None, None,
+                *addresses, *step.numbers, *form.constants,
+            )  # fmt: skip
         return None
 
-    def _compile(
-        self,
-        kernel: Any,
-        grid: Grid,
-        dtypes: list[torch.dtype | None],
-        constants: tuple[Hashable, ...],
-        aligned: bool,
-    ) -> Any:
-        names = kernel.arg_names
-        pointers = dict(zip(names, dtypes, strict=False))
+    def _compile(self, form: Form, grid: Grid, aligned: bool) -> Any:
+        kernel, constants, names = form.kernel, form.constants, form.kernel.arg_names
+        pointers = dict(zip(names, form.dtypes, strict=False))
         fixed: dict[str, Any] = {name: None for name, dtype in pointers.items() if dtype is None}
         fixed |= zip(names[len(names) - len(constants) :], constants, strict=True)
         signature, attributes = {}, {}
@@ -137,16 +145,16 @@ class Interpreter:
 
     processors = 2
 
-    def __call__(
-        self,
-        kernel: Any,
-        grid: Grid,
-        tensors: Tensors,
-        numbers: tuple[float, ...],
-        constants: tuple[Hashable, ...],
-    ) -> None:
-        with np.errstate(all="ignore"):
-            kernel[grid.programs,](*tensors, *numbers, *constants)
+    def __call__(self, steps: Sequence[Step], *operands: Tensors) -> None:
+        for step, tensors in zip(steps, operands, strict=True):
+            form = step.form
+            assert dtypes_of(tensors) == form.dtypes  # A launcher takes this on trust.
+            with np.errstate(all="ignore"):
+                form.kernel[step.grid.programs,](*tensors, *step.numbers, *form.constants)
+
+
+def dtypes_of(tensors: Tensors) -> Dtypes:
+    return tuple([None if tensor is None else tensor.dtype for tensor in tensors])
 
 
 @triton.jit

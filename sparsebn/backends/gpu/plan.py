@@ -1,4 +1,10 @@
-"""Launches each pass for a signature: three kernels in each direction, and two in inference."""
+"""Launches each pass for a signature: three kernels in each direction, and two in inference.
+
+On most inputs the host takes longer than the kernels. So a direction's steps are remembered for
+each layout, and a call only allocates and launches.
+"""
+
+from functools import lru_cache
 
 import torch
 import triton.language as tl
@@ -8,17 +14,17 @@ from sparsebn.backends.gpu.channels import share_channels
 from sparsebn.backends.gpu.coefficients import GPU_TABLE_ROWS, fit_lines
 from sparsebn.backends.gpu.gradient_sums import sum_gradients
 from sparsebn.backends.gpu.input_gradient import input_gradient
-from sparsebn.backends.gpu.launch import Interpreter, Launcher
+from sparsebn.backends.gpu.launch import Dtypes, Interpreter, Launcher, Step, dtypes_of, form_of
 from sparsebn.backends.gpu.normalize import normalize
+from sparsebn.backends.gpu.steps import TABLE, finalizing, measuring, statistics_of
 from sparsebn.backends.gpu.tiles import appetite_for, share_out
 from sparsebn.backends.gpu.trend import TREND_ROWS, merge_gradients
-from sparsebn.backends.interface import Array, Layout, Reserve, Signature
+from sparsebn.backends.interface import Array, Layout, Parameters, Peers, Reserve, Signature, Update
 from sparsebn.backends.passes import Backend, Plan
-from sparsebn.backends.tables import SUM_ROWS, TABLE_ROWS
+from sparsebn.backends.tables import MOMENT_ROWS, REPORT_ROWS, SUM_ROWS, TABLE_ROWS
 from sparsebn.dtypes import PRECISIONS
 
-Inputs = tuple[Array, Array, Array | None, Array]
-"""What both passes of the backward read: x, y_grad, the array that was kept, and the table."""
+_REMEMBERED = 1024
 
 
 class GpuPlan(Plan):
@@ -31,13 +37,37 @@ class GpuPlan(Plan):
         smooth = signature.activation is not None and signature.activation.is_smooth
         zero, work = PRECISIONS[signature.y].largest_zero, tl.float64 if self.wide else tl.float32
         self.fusion = Fusion(name, slope, smooth, zero, signature.kept, work)
-        self.statistics = getattr(torch, self.precision.statistics.name)
 
-        names = filter(None, (signature.x, signature.y, signature.residual))
-        self.itemsize = max(getattr(torch, name).itemsize for name in names)
-        forward_reads = 1 if signature.residual is None else 2
-        self.backward_reads = 2 if signature.kept is None else 3
-        self.normalizing = appetite_for("write", self.itemsize, forward_reads, smooth)
+        self.x, self.y = getattr(torch, signature.x), getattr(torch, signature.y)
+        self.residual = getattr(torch, signature.residual) if signature.residual else None
+        self.kept = {None: None, "y": self.y, "residual": self.residual}[signature.kept]
+        self.statistics = statistics_of(self.precision)
+        self.itemsize = max(dtype.itemsize for dtype in (self.x, self.y, self.residual) if dtype)
+        self.backward_reads = 2 if self.kept is None else 3
+
+    def forward(
+        self,
+        x: Array,
+        layout: Layout,
+        parameters: Parameters,
+        epsilon: float,
+        update: Update | None,
+        residual: Array | None,
+        y: Array,
+        peers: Peers | None,
+    ) -> tuple[Array, Array]:
+        if peers is not None:
+            return super().forward(x, layout, parameters, epsilon, update, residual, y, peers)
+        steps, part_count = self.forward_steps(layout, dtypes_of(parameters), epsilon, update)
+        table = x.new_empty(GPU_TABLE_ROWS, layout[1], dtype=TABLE)
+        report = x.new_empty(REPORT_ROWS, layout[1], dtype=self.statistics)
+        tables, writing = (table, report, *parameters), (x, residual, y, table)
+        if part_count is None:
+            self.launch(steps, tables, writing)
+        else:
+            parts = table.new_empty(part_count * MOMENT_ROWS, layout[1])
+            self.launch(steps, (x, parts), (parts, *tables), writing)
+        return table, report
 
     def backward(
         self,
@@ -50,24 +80,25 @@ class GpuPlan(Plan):
         x_grad: Array | None,
         residual_grad: Array | None,
     ) -> Array | None:
-        table = self._with_lines(table)
+        table, layout = self._with_lines(table), reserve.layout
         if x_grad is None or reserve.peers is not None or not reserve.batch_statistics:
             outputs = for_parameters, x_grad, residual_grad
             return super().backward(reserve, table, x, y_grad, kept, *outputs)
-        layout, inputs = reserve.layout, (x, y_grad, kept, table)
-        parts = self._sum(layout, inputs, x_grad.itemsize > x.itemsize)
-        grads = table.new_empty(2, layout[1], dtype=self.statistics)
-        trend = self._empty_trend(layout, table, x_grad)
-        self._merge((parts, table, None, grads, trend), self.fusion, True)
-        self._write(layout, inputs, trend, x_grad, residual_grad)
+        steps, part_count, work = self.backward_steps(layout, y_grad.dtype, x_grad.dtype)
+        parts = table.new_empty(part_count * SUM_ROWS, layout[1])
+        trend, grads = table.new_empty(TREND_ROWS, layout[1], dtype=work), self._empty_grads(table)
+        self.launch(
+            steps,
+            (x, y_grad, kept, table, parts),
+            (parts, table, None, *grads, trend),
+            (x, y_grad, kept, table, trend, x_grad, residual_grad),
+        )
         return grads
 
     def normalize(
         self, x: Array, layout: Layout, table: Array, residual: Array | None, y: Array
     ) -> None:
-        tiling, grid, extent, _ = share_out(layout, self.normalizing, self.processors)
-        tensors = x, residual, y, self._with_lines(table)
-        self.launch(normalize, grid, tensors, extent, (tiling, self.fusion))
+        self.launch([self._normalizing(layout)], (x, residual, y, self._with_lines(table)))
 
     def gradient_sums(
         self,
@@ -78,11 +109,12 @@ class GpuPlan(Plan):
         kept: Array | None,
         recentre: bool,
     ) -> tuple[Array, Array]:
-        parts = self._sum(layout, (x, y_grad, kept, table), False)
-        sums = table.new_empty(SUM_ROWS, layout[1])
-        grads = table.new_empty(2, layout[1], dtype=self.statistics)
-        self._merge((parts, table, sums, grads, None), self.fusion, recentre)
-        return sums, grads
+        summing, part_count = self._summing(layout, y_grad.dtype, False)
+        parts = table.new_empty(part_count * SUM_ROWS, layout[1])
+        outputs = table.new_empty(SUM_ROWS, layout[1]), *self._empty_grads(table), None
+        merging = self._merging(layout, part_count, dtypes_of(outputs), self.fusion, recentre)
+        self.launch([summing, merging], (x, y_grad, kept, table, parts), (parts, table, *outputs))
+        return outputs[0], outputs[1:3]
 
     def input_gradient(
         self,
@@ -97,44 +129,83 @@ class GpuPlan(Plan):
     ) -> None:
         trend = None
         if sums is not None:
-            trend = self._empty_trend(layout, table, x_grad)
-            self._merge((sums, table, None, None, trend), None, True)
-        self._write(layout, (x, y_grad, kept, table), trend, x_grad, residual_grad)
+            trend = table.new_empty(TREND_ROWS, layout[1], dtype=self._gradient_work(x_grad.dtype))
+            outputs = None, None, None, trend
+            merging = self._merging(layout, 1, dtypes_of(outputs), None, True)
+            self.launch([merging], (sums, table, *outputs))
+        spreading = self._spreading(layout, y_grad.dtype, x_grad.dtype, trend is not None)
+        self.launch([spreading], (x, y_grad, kept, table, trend, x_grad, residual_grad))
 
-    def _sum(self, layout: Layout, inputs: Inputs, exact: bool) -> Array:
-        """Each program's gradient sums, stacked. `exact` rules out float32."""
-        itemsize = max(self.itemsize, inputs[1].itemsize)
+    @lru_cache(_REMEMBERED)  # noqa: B019  # Plans last as long as the process.
+    def forward_steps(
+        self, layout: Layout, parameters: Dtypes, epsilon: float, update: Update | None
+    ) -> tuple[list[Step], int | None]:
+        """Also gives the number of parts, if the statistics are the batch's."""
+        steps, part_count = [], None
+        if update is not None:
+            step, part_count = measuring(self.processors, layout, self.x, self.is_exact(epsilon))
+            steps.append(step)
+        settings = parameters, epsilon, update, self.precision
+        steps.append(finalizing(self.processors, layout[1], part_count, *settings))
+        return [*steps, self._normalizing(layout)], part_count
+
+    @lru_cache(_REMEMBERED)  # noqa: B019
+    def backward_steps(
+        self, layout: Layout, y_grad: torch.dtype, x_grad: torch.dtype
+    ) -> tuple[list[Step], int, torch.dtype]:
+        """Also gives the number of parts, and the trend's dtype."""
+        summing, part_count = self._summing(layout, y_grad, x_grad.itemsize > self.x.itemsize)
+        outputs = None, self.statistics, self.statistics, (work := self._gradient_work(x_grad))
+        merging = self._merging(layout, part_count, outputs, self.fusion, True)
+        return [summing, merging, self._spreading(layout, y_grad, x_grad, True)], part_count, work
+
+    def _normalizing(self, layout: Layout) -> Step:
+        reads = 1 if self.residual is None else 2
+        appetite = appetite_for("write", self.itemsize, reads, self.fusion.smooth)
+        tiling, grid, extent, _ = share_out(layout, appetite, self.processors)
+        dtypes = self.x, self.residual, self.y, TABLE
+        return Step(form_of(normalize, dtypes, (tiling, self.fusion)), grid, extent)
+
+    def _summing(self, layout: Layout, y_grad: torch.dtype, exact: bool) -> tuple[Step, int]:
+        """Also gives the number of parts. `exact` rules out float32."""
+        itemsize = max(self.itemsize, y_grad.itemsize)
         appetite = appetite_for("sum", itemsize, self.backward_reads, self.fusion.smooth)
         tiling, grid, extent, part_count = share_out(layout, appetite, self.processors)
-        parts = inputs[3].new_empty(part_count * SUM_ROWS, layout[1])
-        constants = tiling, self.fusion, exact or itemsize == 8
-        self.launch(sum_gradients, grid, (*inputs, parts), extent, constants)
-        return parts
+        dtypes = self.x, y_grad, self.kept, TABLE, TABLE
+        form = form_of(sum_gradients, dtypes, (tiling, self.fusion, exact or itemsize == 8))
+        return Step(form, grid, extent), part_count
 
-    def _merge(self, tensors: tuple[Array, ...], fusion: Fusion | None, recentre: bool) -> None:
-        rows, channels = tensors[0].shape
-        grid, block = share_channels(channels, self.processors, True)
-        sizes = rows // SUM_ROWS, channels
-        self.launch(merge_gradients, grid, tensors, sizes, (fusion, recentre, block))
-
-    def _write(
+    def _merging(
         self,
         layout: Layout,
-        inputs: Inputs,
-        trend: Array | None,
-        x_grad: Array,
-        residual_grad: Array | None,
-    ) -> None:
-        itemsize = max(self.itemsize, inputs[1].itemsize, x_grad.itemsize)
+        part_count: int,
+        outputs: Dtypes,
+        fusion: Fusion | None,
+        recentre: bool,
+    ) -> Step:
+        grid, block = share_channels(layout[1], self.processors, True)
+        form = form_of(merge_gradients, (TABLE, TABLE, *outputs), (fusion, recentre, block))
+        return Step(form, grid, (part_count, layout[1]))
+
+    def _spreading(
+        self, layout: Layout, y_grad: torch.dtype, x_grad: torch.dtype, with_trend: bool
+    ) -> Step:
+        itemsize = max(self.itemsize, y_grad.itemsize, x_grad.itemsize)
         appetite = appetite_for("write", itemsize, self.backward_reads, self.fusion.smooth)
         tiling, grid, extent, _ = share_out(layout, appetite, self.processors)
-        constants = tiling, self.fusion, self.wide or x_grad.itemsize == 8
-        tensors = *inputs, trend, x_grad, residual_grad
-        self.launch(input_gradient, grid, tensors, extent, constants)
+        work = self._gradient_work(x_grad)
+        trend = work if with_trend else None
+        dtypes = self.x, y_grad, self.kept, TABLE, trend, x_grad, self.residual
+        form = form_of(input_gradient, dtypes, (tiling, self.fusion, work is torch.float64))
+        return Step(form, grid, extent)
 
-    def _empty_trend(self, layout: Layout, table: Array, x_grad: Array) -> Array:
-        dtype = torch.float64 if self.wide or x_grad.itemsize == 8 else torch.float32
-        return table.new_empty(TREND_ROWS, layout[1], dtype=dtype)
+    def _gradient_work(self, x_grad: torch.dtype) -> torch.dtype:
+        return torch.float64 if self.wide or x_grad.itemsize == 8 else torch.float32
+
+    def _empty_grads(self, table: Array) -> tuple[Array, Array]:
+        """Two allocations take less time than one and two views of it."""
+        scale_grad = table.new_empty(table.shape[1], dtype=self.statistics)
+        return scale_grad, torch.empty_like(scale_grad)
 
     def _with_lines(self, table: Array) -> Array:
         """The table, or a completed copy of one that has only the rows that all backends share."""
@@ -144,5 +215,5 @@ class GpuPlan(Plan):
         completed = table.new_empty(GPU_TABLE_ROWS, channels)
         completed[:TABLE_ROWS] = table[:TABLE_ROWS]
         grid, block = share_channels(channels, self.processors, False)
-        self.launch(fit_lines, grid, (completed,), (channels,), (block,))
+        self.launch([Step(form_of(fit_lines, (TABLE,), (block,)), grid, (channels,))], (completed,))
         return completed

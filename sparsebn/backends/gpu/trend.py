@@ -27,7 +27,8 @@ def merge_gradients(
     parts: tl.tensor,
     table: tl.tensor,
     sums: tl.tensor,
-    parameter_grads: tl.tensor,
+    scale_grad: tl.tensor,
+    bias_grad: tl.tensor,
     trend: tl.tensor,
     part_count: tl.int64,
     channels: tl.int64,
@@ -58,8 +59,9 @@ def merge_gradients(
     mean_error, mean_g = d / count, g / count
     if recentre:
         gd -= g * mean_error
-    if parameter_grads is not None:
-        store_rows(parameter_grads, own, (tl.where(count > 0, gd * invstd, 0.0), g))
+    if scale_grad is not None:
+        store_rows(scale_grad, own, (tl.where(count > 0, gd * invstd, 0.0),))
+        store_rows(bias_grad, own, (g,))
     if trend is not None:
         _, _, unit, shift = centring(pivot, offset, invstd, trend.dtype.element_ty)
         correlation, gain = gd / count * invstd, load_row(table, SCALE, own) * invstd
