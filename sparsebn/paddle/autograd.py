@@ -85,7 +85,9 @@ def _rows_at(indices: Array, gradient: Any) -> Array:
 
 
 def _view(tensor: Any) -> Array:
-    return np.from_dlpack(tensor.detach()) if tensor.size else tensor.numpy()
+    return (
+        np.from_dlpack(tensor.detach()) if all(tensor.shape) else tensor.numpy()
+    )  # `size` is slow.
 
 
 def _copy(tensor: Any) -> Array:
