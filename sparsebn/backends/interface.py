@@ -73,6 +73,10 @@ class Signature(NamedTuple):
             return None
         return "y" if self.activation == RELU else "residual"
 
+    @property
+    def kept_dtype(self) -> str | None:
+        return {None: None, "y": self.y, "residual": self.residual}[self.kept]
+
 
 class Peers(Protocol):
     """The other holders of the batch's rows."""

@@ -124,8 +124,8 @@ def _checked(
     gradient, kept, target = operands.operand(y_grad, roles.y_grad), None, None
     if role := signature.kept:
         kept = operands.operand(reserve.kept, role)
-        if dtype_name(kept.dtype) != getattr(signature, role):
-            raise TypeError(f"{role} is {kept.dtype}, but was {getattr(signature, role)}")
+        if dtype_name(kept.dtype) != signature.kept_dtype:
+            raise TypeError(f"{role} is {kept.dtype}, but was {signature.kept_dtype}")
     if out is not None:
         target, _ = operands.target(out, roles.x_grad, **{roles.x: x, roles.y_grad: y_grad})
     return operands.arranged(x), gradient, kept, target

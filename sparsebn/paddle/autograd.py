@@ -85,9 +85,8 @@ def _rows_at(indices: Array, gradient: Any) -> Array:
 
 
 def _view(tensor: Any) -> Array:
-    return (
-        np.from_dlpack(tensor.detach()) if all(tensor.shape) else tensor.numpy()
-    )  # `size` is slow.
+    # Paddle's `size` takes longer than making the view.
+    return np.from_dlpack(tensor.detach()) if all(tensor.shape) else tensor.numpy()
 
 
 def _copy(tensor: Any) -> Array:

@@ -42,7 +42,7 @@ class CpuPlan(Plan):
         self.zero = PRECISIONS[signature.y].largest_zero
         self.works = _WIDE if signature.is_wide else _NARROW_FIRST
         self.gate_works = self.works if activation and signature.kept != "y" else (None,)
-        self.kept = {None: None, "y": signature.y, "residual": signature.residual}[signature.kept]
+        self.kept = signature.kept_dtype
         self.forward_kernels = cache(self._forward_kernels)
         self.backward_kernels = cache(self._backward_kernels)
 

@@ -8,13 +8,12 @@ from functools import cache
 
 import torch
 
-from sparsebn.backends.gpu.coefficients import GPU_TABLE_ROWS
 from sparsebn.backends.gpu.launch import Interpreter, Launcher, Tensors, dtypes_of
 from sparsebn.backends.gpu.plan import GpuPlan
-from sparsebn.backends.gpu.steps import TABLE, finalizing, measuring, statistics_of
+from sparsebn.backends.gpu.steps import TABLE, empty_tables, finalizing, measuring, statistics_of
 from sparsebn.backends.interface import Array, Layout, Parameters, Signature, Update
 from sparsebn.backends.passes import Plan
-from sparsebn.backends.tables import MOMENT_ROWS, REPORT_ROWS
+from sparsebn.backends.tables import MOMENT_ROWS
 from sparsebn.backends.torch_arrays import TorchArrays
 from sparsebn.dtypes import Precision
 
@@ -30,7 +29,7 @@ class GpuBackend(TorchArrays):
 
     def moments(self, x: Array, layout: Layout, exact: bool) -> Array:
         step, part_count = measuring(self.launch.processors, layout, x.dtype, exact)
-        parts = x.new_empty(part_count * MOMENT_ROWS, layout[1], dtype=TABLE)
+        parts = torch.empty(part_count * MOMENT_ROWS, layout[1], dtype=TABLE, device=self.device)
         self.launch([step], (x, parts))
         return parts
 
@@ -43,8 +42,7 @@ class GpuBackend(TorchArrays):
         update: Update | None,
         precision: Precision,
     ) -> tuple[Array, Array]:
-        table = torch.empty(GPU_TABLE_ROWS, channels, dtype=TABLE, device=self.device)
-        report = table.new_empty(REPORT_ROWS, channels, dtype=statistics_of(precision))
+        table, report = empty_tables(channels, statistics_of(precision), self.device)
         tensors: Tensors = table, report, *parameters
         part_count = None
         if parts is not None:

@@ -1,7 +1,7 @@
 """Launches each pass for a signature: three kernels in each direction, and two in inference.
 
-On most inputs the host takes longer than the kernels. So a direction's steps are remembered for
-each layout, and a call only allocates and launches.
+To spare the host, a direction's steps are remembered for each layout, so that a call only
+allocates and launches.
 """
 
 from functools import lru_cache
@@ -16,12 +16,12 @@ from sparsebn.backends.gpu.gradient_sums import sum_gradients
 from sparsebn.backends.gpu.input_gradient import input_gradient
 from sparsebn.backends.gpu.launch import Dtypes, Interpreter, Launcher, Step, dtypes_of, form_of
 from sparsebn.backends.gpu.normalize import normalize
-from sparsebn.backends.gpu.steps import TABLE, finalizing, measuring, statistics_of
+from sparsebn.backends.gpu.steps import TABLE, empty_tables, finalizing, measuring, statistics_of
 from sparsebn.backends.gpu.tiles import appetite_for, share_out
 from sparsebn.backends.gpu.trend import TREND_ROWS, merge_gradients
 from sparsebn.backends.interface import Array, Layout, Parameters, Peers, Reserve, Signature, Update
 from sparsebn.backends.passes import Backend, Plan
-from sparsebn.backends.tables import MOMENT_ROWS, REPORT_ROWS, SUM_ROWS, TABLE_ROWS
+from sparsebn.backends.tables import MOMENT_ROWS, SUM_ROWS, TABLE_ROWS
 from sparsebn.dtypes import PRECISIONS
 
 _REMEMBERED = 1024
@@ -40,7 +40,7 @@ class GpuPlan(Plan):
 
         self.x, self.y = getattr(torch, signature.x), getattr(torch, signature.y)
         self.residual = getattr(torch, signature.residual) if signature.residual else None
-        self.kept = {None: None, "y": self.y, "residual": self.residual}[signature.kept]
+        self.kept = getattr(torch, signature.kept_dtype) if signature.kept_dtype else None
         self.statistics = statistics_of(self.precision)
         self.itemsize = max(dtype.itemsize for dtype in (self.x, self.y, self.residual) if dtype)
         self.backward_reads = 2 if self.kept is None else 3
@@ -59,8 +59,7 @@ class GpuPlan(Plan):
         if peers is not None:
             return super().forward(x, layout, parameters, epsilon, update, residual, y, peers)
         steps, part_count = self.forward_steps(layout, dtypes_of(parameters), epsilon, update)
-        table = x.new_empty(GPU_TABLE_ROWS, layout[1], dtype=TABLE)
-        report = x.new_empty(REPORT_ROWS, layout[1], dtype=self.statistics)
+        table, report = empty_tables(layout[1], self.statistics, x.device)
         tables, writing = (table, report, *parameters), (x, residual, y, table)
         if part_count is None:
             self.launch(steps, tables, writing)

@@ -3,11 +3,13 @@
 import torch
 
 from sparsebn.backends.gpu.channels import share_channels
+from sparsebn.backends.gpu.coefficients import GPU_TABLE_ROWS
 from sparsebn.backends.gpu.finalize import from_batch, from_running
 from sparsebn.backends.gpu.launch import Dtypes, Step, form_of
 from sparsebn.backends.gpu.moments import measure
 from sparsebn.backends.gpu.tiles import appetite_for, share_out
 from sparsebn.backends.interface import NO_UPDATE, Layout, Update
+from sparsebn.backends.tables import REPORT_ROWS
 from sparsebn.dtypes import FLOAT32, PRECISIONS, Precision
 
 TABLE = torch.float64
@@ -16,6 +18,14 @@ TABLE = torch.float64
 
 def statistics_of(precision: Precision) -> torch.dtype:
     return torch.float32 if precision.statistics is FLOAT32 else torch.float64
+
+
+def empty_tables(
+    channels: int, statistics: torch.dtype, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The table and the report, which `finalizing` fills."""
+    table = torch.empty(GPU_TABLE_ROWS, channels, dtype=TABLE, device=device)
+    return table, table.new_empty(REPORT_ROWS, channels, dtype=statistics)
 
 
 def measuring(processors: int, layout: Layout, x: torch.dtype, exact: bool) -> tuple[Step, int]:
