@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from sparsebn.jit.formats import BYTES, LANES, STORED, has_masks, narrow, widen
+from sparsebn.jit.formats import BYTES, I16, LANES, STORED, has_masks, narrow, widen
 from sparsebn.jit.operands import ValuesType
 from sparsebn.jit.primitives import BYTE_POINTER, INT32, WORD, Site, primitive, suffix
 from sparsebn.jit.vectors import Vector, held_in
@@ -119,7 +119,18 @@ def _load(site: Site, start: Any, lanes: Any) -> Vector:
         operands = pointer, INT32(1), site.mask(lanes), ir.Constant(kind, None)
         builder.store(site.call(f"llvm.masked.load.{suffix(kind)}.p0", kind, *operands), stored)
 
-    _on_lanes(site, lanes, masked, masked)
+    def in_pieces(lanes: Any) -> None:
+        rest = ir.VectorType(kind.element, 1)(None)
+        for present, place in reversed(_pieces(builder, start, lanes, kind)):
+            none, both = rest.type(None), _first(2 * rest.type.count)
+            joined = cgutils.alloca_once_value(builder, builder.shuffle_vector(rest, none, both))
+            with builder.if_then(present):
+                piece = builder.load(place, align=1)
+                builder.store(builder.shuffle_vector(piece, rest, both), joined)
+            rest = builder.load(joined)
+        builder.store(rest, stored)
+
+    _on_lanes(site, lanes, masked, in_pieces if kind == I16 else masked)
     return widen(site.context, builder, builder.load(stored), dtype)
 
 
@@ -132,11 +143,33 @@ def _store(site: Site, start: Any, lanes: Any, vector: Vector) -> None:
         name = f"llvm.masked.store.{suffix(stored.type)}.p0"
         site.call(name, ir.VoidType(), *operands, site.mask(lanes))
 
-    def copied(lanes: Any) -> None:
+    def in_pieces(lanes: Any) -> None:
+        rest = stored
+        for present, place in _pieces(builder, start, lanes, stored.type):
+            low, high = site.halves(rest)
+            with builder.if_then(present):
+                builder.store(low, place, align=1)
+            rest = builder.select(present, high, low)
+
+    def copied(lanes: Any) -> None:  # Slower, but a table's many stores compile sooner.
         whole = cgutils.alloca_once_value(builder, stored)
         cgutils.raw_memcpy(builder, start, whole, lanes, BYTES[str(site.types[0].dtype)])
 
-    _on_lanes(site, lanes, masked, copied)
+    _on_lanes(site, lanes, masked, in_pieces if isinstance(site.types[0], ValuesType) else copied)
+
+
+def _pieces(builder: Any, start: Any, lanes: Any, kind: Any) -> list[tuple[Any, Any]]:
+    """For half a vector, a quarter and so on: whether `lanes` has such a piece, and where."""
+    start, pieces = builder.bitcast(start, kind.element.as_pointer()), []
+    for size in (LANES >> power for power in range(1, LANES.bit_length())):
+        place = builder.gep(start, [builder.and_(lanes, WORD(-2 * size))])
+        place = builder.bitcast(place, ir.VectorType(kind.element, size).as_pointer())
+        pieces.append((cgutils.is_true(builder, builder.and_(lanes, WORD(size))), place))
+    return pieces
+
+
+def _first(count: int) -> Any:
+    return ir.VectorType(INT32, count)([*range(count)])
 
 
 def _on_lanes(site: Site, lanes: Any, masked: Access, ragged: Access) -> None:

@@ -32,14 +32,15 @@ from sparsebn.jit import (
     for_each_chunk,
     free,
     full_like,
+    gather,
     get,
     inlined,
     load,
     magnitude,
     multiply_add,
     put,
+    rounded_like,
     splat,
-    store,
     where,
     zeros,
 )
@@ -91,16 +92,17 @@ def measure(
 def _sample_pivots(layout: Layout, x: Values, pivots: Matrix) -> None:
     """The mean of a few scattered elements: exactly the constant, for a constant channel."""
     outer, channels, inner = layout
-    together = LANES if inner == 1 else 1
-    for channel in range(0, channels, together):
-        lanes = min(together, channels - channel)
-        first = load(x, channel * inner, lanes)
-        total = full_like(first, 0.0)
-        for sample in range(1, _SAMPLES + 1):
+    for channel in range(0, channels, LANES):
+        lanes = channels - channel
+        first = total = full_like(get(pivots, 0, channel), 0.0)
+        for sample in range(_SAMPLES + 1):
             across, along = sample * _ACROSS, sample * _ALONG
             row, place = int((across - int(across)) * outer), int((along - int(along)) * inner)
-            total += load(x, (row * channels + channel) * inner + place, lanes) - first
-        store(pivots, (0, channel), lanes, multiply_add(total, 1 / _SAMPLES, first))
+            at = (row * channels + channel) * inner + place
+            values = load(x, at, lanes) if inner == 1 else gather(x, at, lanes, inner)
+            first = first if sample else rounded_like(values, first)
+            total += values - first
+        put(pivots, 0, channel, multiply_add(total, 1 / _SAMPLES, first))
 
 
 @inlined

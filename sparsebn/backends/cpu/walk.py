@@ -24,6 +24,7 @@ _MIN_TILED_ROWS = 32
 _MAX_SUMMED_WIDTH, _MAX_WRITTEN_WIDTH = 1 << 10, 1 << 13
 _MAX_STACKED_RUN, _MIN_STACKED_RUNS = 256, 16  # Shorter strips spend their time adding up lanes.
 _PREFETCH_ELEMENTS = 1024
+_STACKED_PREFETCH = 6 * LANES  # Further on, the runs would push each other out of the first cache.
 
 # What a walk is for, as the vectors in each of its strips. The first bounds the error of a float32
 # sum. The others keep close to address order, without which memory beyond the cache is slow.
@@ -133,18 +134,18 @@ def _along_runs(
     channel, run_end = run % walk.channels, (run + 1) * walk.inner
     stacked, streaming = height == SUMMING and walk.stacked, height == STREAMING
     rows = min(SUMMING, (stop - at) // period) if stacked else 1
-    stride = period if stacked else LANES
+    stride, lead = (period, _STACKED_PREFETCH) if stacked else (LANES, _PREFETCH_ELEMENTS)
     while at < stop:
         end = min(run_end, stop)
         while at + LANES <= end:
             count = (end - at) // LANES
             if height == SUMMING:
                 count = 1 if stacked else min(count, height)
-            vectors, ahead = (at, rows * count, stride, LANES), at + _PREFETCH_ELEMENTS
+            vectors, ahead = (at, rows * count, stride, LANES), at + lead
             visit(Strip(chunk, channel, True, *vectors, ahead, stride, streaming), *arguments)
             at += count * LANES
         if at < end:
-            vectors, ahead = (at, rows, stride, end - at), at + _PREFETCH_ELEMENTS
+            vectors, ahead = (at, rows, stride, end - at), at + lead
             visit(Strip(chunk, channel, True, *vectors, ahead, stride, False), *arguments)
         at, channel = end, channel + 1
         if channel == walk.channels:
