@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from sparsebn.conv.finishing import Finish, Floats
 from sparsebn.conv.geometry import PerAxis
 from sparsebn.conv.kernel_map import KernelMap, geometry_for, map_for, routes_of
-from sparsebn.conv.products import convolve, weight_gradient
+from sparsebn.conv.products import convolve
+from sparsebn.conv.weight_gradient import weight_gradient
 from sparsebn.coo import SparseCOO, checked_coo
 from sparsebn.coo.casting import as_dtype, as_numpy
 from sparsebn.dtypes import is_real, precision_of

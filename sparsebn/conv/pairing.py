@@ -9,6 +9,7 @@ when it is known that they fit in memory and where each share's go, once to writ
 """
 
 import os
+from functools import partial
 from math import inf, prod
 from typing import Any, NamedTuple, Self
 
@@ -16,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsebn.conv.geometry import Geometry
-from sparsebn.coo.ranking import rank
+from sparsebn.coo.ranking import lowest_one, ones, rank
 from sparsebn.coo.sorting import Keys, in_order
 from sparsebn.jit import (
     LANES,
@@ -29,8 +30,11 @@ from sparsebn.jit import (
     crew_for,
     first_at_least,
     for_each_chunk,
+    for_each_item,
+    free,
     inlined,
     share_of,
+    zeros,
 )
 
 MAX_TAPS = 1 << 16
@@ -45,6 +49,7 @@ _BYTES_PER_PAIR, _BYTES_PER_OUTPUT = 24, 80
 _MIN_THREADED_WORK = 1 << 15
 _BEYOND_ALL_KEYS = np.iinfo(np.int64).max
 _GAP = 16  # Between the entries that two shares write often, so that they share no cache line.
+_WORD_BITS = 64
 
 START, STOP, SOURCE_SIDE = range(3)
 
@@ -171,14 +176,13 @@ def _submanifold_routes(
     distances, shared = np.unique(abs(shifts), return_inverse=True)
 
     keys = np.concatenate([keys, np.full(LANES, _BEYOND_ALL_KEYS)])
-    cursors, heads = np.zeros((2, SHARES, len(distances) + _GAP), np.int64)
-    match, spare = _match["int64", "int64", "int32"], SHARES * _GAP
-    match(crew, keys, distances, cursors, heads, np.empty((2, spare), np.int32))
-    spans = _lay_out(cursors, len(distances))
-    pairs = int(spans[-1, STOP])
+    cursors, stops, heads = np.zeros((3, SHARES, len(distances) + _GAP), np.int64)
+    match = partial(_match[*["int64"] * 3, "int32"], crew, keys, distances, cursors, stops, heads)
+    match(np.empty((2, 0), np.int32))
+    counts, spans = cursors.copy(), _lay_out(cursors, len(distances))
+    pairs, stops[...] = int(spans[-1, STOP]), cursors + counts
     _check_memory(8 * pairs, pairs, geometry)
-    places = np.empty((2, pairs + spare), np.int32)
-    match(crew, keys, distances, cursors, heads, places)
+    match(places := np.empty((2, pairs), np.int32))
     spans = spans[shared]
     spans[:, SOURCE_SIDE] = shifts > 0
     return Routes(places, spans, order, order)
@@ -186,22 +190,29 @@ def _submanifold_routes(
 
 @Kernel
 def _match(
-    crew: Crew, keys: Integers, distances: Integers, cursors: Matrix, heads: Matrix, places: Matrix
+    crew: Crew,
+    keys: Integers,
+    distances: Integers,
+    cursors: Matrix,
+    stops: Matrix,
+    heads: Matrix,
+    places: Matrix,
 ) -> None:
-    for_each_chunk(crew, SHARES, False, _match_share, (keys, distances, cursors, heads, places))
+    arguments = keys, distances, (cursors, stops, heads), places
+    for_each_chunk(crew, SHARES, False, _match_share, arguments)
 
 
 @inlined
 def _match_share(
-    share: int, keys: Keys, distances: Keys, cursors: Keys, heads: Keys, places: NDArray[np.int32]
+    share: int, keys: Keys, distances: Keys, state: Any, places: NDArray[np.int32]
 ) -> None:
     """Merge the keys with themselves at all distances in step, so that the searches overlap.
 
-    To spare a branch, a miss is written too, to a spare entry of the share's own.
+    To spare a branch on the data, a miss is written too, and the next hit overwrites it.
     """
-    count, room = len(keys) - LANES, places.shape[1] - SHARES * _GAP
+    count = len(keys) - LANES
     start, stop = share_of(count, share)
-    own_heads, own_cursors = heads[share], cursors[share]
+    own_cursors, own_stops, own_heads = state[0][share], state[1][share], state[2][share]
     for tap in range(len(distances) if start < stop else 0):
         own_heads[tap] = first_at_least(keys, start, count, keys[start] + distances[tap])
     for place in range(start, stop):
@@ -215,9 +226,8 @@ def _match_share(
                     head += passed
                 own_heads[tap] = head
             found, cursor = keys[np.uintp(head)] == wanted, own_cursors[tap]
-            if room:
-                at = np.uintp(cursor if found else room + share * _GAP)
-                places[0, at], places[1, at] = place, head
+            if cursor < own_stops[tap]:
+                places[0, np.uintp(cursor)], places[1, np.uintp(cursor)] = place, head
             own_cursors[tap], head, adjacent = cursor + found, head + found, distances[tap] + 1
 
 
@@ -225,20 +235,22 @@ def _strided_routes(
     crew: Crew, sites: Keys, order: Keys, shape: tuple[int, ...], geometry: Geometry
 ) -> tuple[Keys, Routes]:
     """The keys of the output sites that some tap reaches, in order, and the routes to them."""
-    taps = prod(geometry.kernel)
-    leaps = np.divmod(geometry.dilation, geometry.stride)
-    axes = np.array(
-        [shape[1:], geometry.kernel, geometry.stride, geometry.padding, *leaps], np.int64
-    )
-    cursors, *partial = np.zeros((3, SHARES, taps + _GAP), np.int64)
-    sites, land = sites.take(order, axis=1), _land[*["int64"] * 5, "int32"]
-    land(crew, sites, axes, cursors, *partial, np.empty((2, 0), np.int32), order[:0])
+    taps, axes = prod(geometry.kernel), len(geometry.kernel)
+    pitches = [prod(shape[axis + 2 :]) for axis in range(axes)]
+    settings = np.array([shape[1:], *geometry[:4]], np.int64)
+    positions = np.indices(geometry.kernel).reshape(axes, -1).T
+    # Wherever a tap lands at all, it is this far before the key of `(site + padding) // stride`.
+    shifts = (positions * geometry.dilation // geometry.stride) @ pitches
+    lines = np.ascontiguousarray(positions + np.cumsum([0, *geometry.kernel[:-1]]))
+    cursors, land = np.zeros((SHARES, taps + _GAP), np.int64), _land[*["int64"] * 4, "int32"]
+    land = partial(land, crew, sites, order, settings, lines, shifts, cursors)
+    land(np.empty((2, 0), np.int32), order[:0])
     spans = _lay_out(cursors, taps)
     pairs = int(spans[-1, STOP])
     needed = _BYTES_PER_PAIR * pairs + _BYTES_PER_OUTPUT * min(pairs, prod(shape))
     _check_memory(needed, pairs, geometry)
     places, keys = np.empty((2, pairs), np.int32), np.empty(pairs, np.int64)
-    land(crew, sites, axes, cursors, *partial, places, keys)
+    land(places, keys)
     outputs = rank(keys, prod(shape), crew)
     places[1] = keys
     return outputs, Routes(places, spans, order, np.arange(len(outputs)))
@@ -248,58 +260,65 @@ def _strided_routes(
 def _land(
     crew: Crew,
     sites: Matrix,
-    axes: Matrix,
+    order: Integers,
+    settings: Matrix,
+    lines: Matrix,
+    shifts: Integers,
     cursors: Matrix,
-    partial_taps: Matrix,
-    partial_keys: Matrix,
     places: Matrix,
     keys: Integers,
 ) -> None:
-    arguments = sites, axes, cursors, partial_taps, partial_keys, places, keys
-    for_each_chunk(crew, SHARES, False, _land_share, arguments)
+    scratch = zeros(np.int64, crew.threads, 3 * _WORD_BITS + lines[-1, -1] + _GAP)
+    arguments = (sites, order, settings), (lines, shifts), scratch, cursors, places, keys
+    for_each_item(crew, SHARES, _land_share, arguments)
+    free(scratch)
 
 
 @inlined
 def _land_share(
     share: int,
-    sites: Keys,
-    axes: Keys,
+    worker: int,
+    inputs: Any,
+    taps: Any,
+    scratch: Keys,
     cursors: Keys,
-    partial_taps: Keys,
-    partial_keys: Keys,
     places: NDArray[np.int32],
     keys: Keys,
 ) -> None:
-    """List the taps through which each site lands on the output's grid, an axis at a time."""
-    taps, reached = partial_taps[share], partial_keys[share]
-    start, stop = share_of(sites.shape[1], share)
-    for place in range(start, stop):
-        count, taps[0], reached[0] = 1, 0, sites[0, place]
-        for axis in range(axes.shape[1]):
-            size, kernel, stride = axes[0, axis], axes[1, axis], axes[2, axis]
-            shifted = sites[axis + 1, place] + axes[3, axis]
-            site = shifted // stride
-            beyond, total, tap_term, key_term = shifted - site * stride, 0, 0, 0
-            for position in range(kernel):
-                if (beyond == 0) & (site >= 0) & (site < size):
-                    # The first landing rewrites the list in place, and later ones extend it.
-                    tap_scale, key_scale = (kernel, size) if total == 0 else (1, 1)
-                    for each in range(count):
-                        at = np.uintp(total + each)
-                        taps[at] = taps[each] * tap_scale + position - tap_term
-                        reached[at] = reached[each] * key_scale + site - key_term
-                    tap_term, key_term = (position, site) if total == 0 else (tap_term, key_term)
-                    total += count
-                # Step back by the dilation, without another division.
-                borrow = beyond < axes[5, axis]
-                site, beyond = (
-                    site - axes[4, axis] - borrow,
-                    beyond - axes[5, axis] + borrow * stride,
-                )
-            count = total
-        for each in range(count):
-            tap = np.uintp(taps[each])
-            cursor = cursors[share, tap]
-            cursors[share, tap] = cursor + 1
-            if cursor < len(keys):
-                places[0, cursor], keys[cursor] = place, reached[each]
+    """A tap lands a site on the output's grid if its position along every axis does."""
+    (sites, order, settings), (lines, shifts), own = inputs, taps, scratch[worker]
+    corners, landings = own[:_WORD_BITS], own[3 * _WORD_BITS :]
+    start, stop = share_of(len(order), share)
+    for first in range(start, stop, _WORD_BITS):
+        _find_landings(sites, order[first : min(first + _WORD_BITS, stop)], settings, own)
+        for tap in range(len(lines)):
+            word, cursor = -1, cursors[share, tap]
+            for axis in range(lines.shape[1]):
+                word &= landings[lines[tap, axis]]
+            cursors[share, tap] = cursor + ones(word)
+            while word and cursor < len(keys):
+                at, bit = np.uintp(cursor), lowest_one(word)
+                places[0, at], keys[at] = first + bit, corners[np.uintp(bit)] - shifts[tap]
+                word, cursor = word & (word - 1), cursor + 1
+
+
+@inlined
+def _find_landings(sites: Keys, rows: Keys, settings: Keys, own: Keys) -> None:
+    """For each position along each axis, make a word with a bit for each row that it lands."""
+    corners, quotients, remainders = own, own[_WORD_BITS:], own[2 * _WORD_BITS :]
+    line = 3 * _WORD_BITS
+    for bit in range(len(rows)):
+        corners[bit] = sites[0, np.uintp(rows[bit])]
+    for axis in range(settings.shape[1]):
+        size, kernel, stride = settings[0, axis], settings[1, axis], settings[2, axis]
+        for bit in range(len(rows)):
+            shifted = sites[axis + 1, np.uintp(rows[bit])] + settings[3, axis]
+            quotient = np.int64(np.uint64(shifted) // np.uint64(stride))
+            quotients[bit], remainders[bit] = quotient, shifted - quotient * stride
+            corners[bit] = corners[bit] * size + quotient
+        for position in range(kernel):
+            (leap, remainder), word = divmod(position * settings[4, axis], stride), 0
+            for bit in range(len(rows)):
+                inside = np.uint64(quotients[bit] - leap) < np.uint64(size)
+                word |= (inside & (remainders[bit] == remainder)) << bit
+            own[line], line = word, line + 1

@@ -39,7 +39,7 @@ def _mark(keys: Integers, shift: int, level: Matrix) -> int:
     total = 0
     for row in range(len(level)):
         level[row, _BEFORE] = total
-        total += _ones(level[row, _WORD])
+        total += ones(level[row, _WORD])
     return total
 
 
@@ -59,17 +59,23 @@ def _renumber_share(
     for row in range(first, stop):
         word, place = level[row, _WORD], level[row, _BEFORE]
         while word:
-            found[np.uint64(place)] = prefixes[row] << _DIGIT | _ones(~word & (word - 1))
+            found[np.uint64(place)] = prefixes[row] << _DIGIT | lowest_one(word)
             word, place = word & (word - 1), place + 1
     first, stop = share_of(len(keys), share)
     for point in range(np.uint64(first), np.uint64(stop)):
         bit, rest = keys[point] >> (shift & 63), keys[point] & ((1 << (shift & 63)) - 1)
         at, below = np.uint64(bit >> _DIGIT), (1 << (bit & 63)) - 1
-        keys[point] = (level[at, _BEFORE] + _ones(level[at, _WORD] & below)) << (shift & 63) | rest
+        keys[point] = (level[at, _BEFORE] + ones(level[at, _WORD] & below)) << (shift & 63) | rest
 
 
 @inlined
-def _ones(word: int) -> int:
+def lowest_one(word: int) -> int:
+    """The place of the lowest set bit."""
+    return ones(~word & (word - 1))
+
+
+@inlined
+def ones(word: int) -> int:
     """The set bits. LLVM knows this formula, and makes it one instruction."""
     bits = np.uint64(word)
     bits -= bits >> np.uint64(1) & np.uint64(0x5555555555555555)

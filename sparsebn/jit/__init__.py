@@ -25,7 +25,14 @@ from sparsebn.jit.inlining import inlined
 from sparsebn.jit.launch import SHARES, for_each_chunk, for_each_item, share_of
 from sparsebn.jit.operands import Parameter, Values, views
 from sparsebn.jit.outlines import ABSENT, FOREIGN, Unchecked, outline
-from sparsebn.jit.registers import TILE_ROWS, add_products, row_values, transpose_square
+from sparsebn.jit.registers import (
+    TILE_REACH,
+    TILE_ROWS,
+    add_products,
+    row_values,
+    transpose_square,
+    values_from,
+)
 from sparsebn.jit.scratch import free, zeros
 from sparsebn.jit.searching import count_below, first_at_least
 from sparsebn.jit.threads import SOLO, Crew, crew_for, single_threaded, thread_limit
@@ -59,6 +66,7 @@ __all__ = [
     "SHARES",
     "SOLO",
     "STREAM_ALIGNMENT",
+    "TILE_REACH",
     "TILE_ROWS",
     "Constant",
     "Crew",
@@ -111,6 +119,7 @@ __all__ = [
     "stream",
     "thread_limit",
     "transpose_square",
+    "values_from",
     "views",
     "where",
     "zeros",

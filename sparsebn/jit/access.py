@@ -74,8 +74,12 @@ def prefetch(site: Site, memory: Any, at: Any) -> None:
     start, kind = site.builder.bitcast(_element(site, memory, at), BYTE_POINTER), site.types[0]
     size = LANES * BYTES[kind.dtype] if isinstance(kind, ValuesType) else 1
     for offset in range(0, size, CACHE_LINE):
-        line = site.builder.gep(start, [INT32(offset)])
-        site.call("llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(3), INT32(1))
+        request_line(site, site.builder.gep(start, [INT32(offset)]))
+
+
+def request_line(site: Site, place: Any) -> None:
+    line = site.builder.bitcast(place, BYTE_POINTER)
+    site.call("llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(3), INT32(1))
 
 
 @primitive(lambda values: types.intp)

@@ -5,11 +5,14 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
+from sparsebn.jit.access import CACHE_LINE, request_line
 from sparsebn.jit.formats import BYTES, I32, LANES, STORED
 from sparsebn.jit.operands import ValuesType
 from sparsebn.jit.primitives import BYTE_POINTER, INT32, WORD, Site, primitive
 
 TILE_ROWS = 6
+TILE_REACH = 3 * TILE_ROWS
+"""How many starts a tile reads. The last of them are for a later tile, whose rows it requests."""
 
 
 @primitive(lambda matrix, row: ValuesType(str(matrix.dtype)))
@@ -21,24 +24,31 @@ def row_values(site: Site, matrix: Any, row: Any) -> Any:
     return builder.bitcast(start, BYTE_POINTER)
 
 
-@primitive(lambda left, rows, steps, right, sums, targets, sizes: types.none)
+@primitive(lambda values, at: values)
+def values_from(site: Site, values: Any, at: Any) -> Any:
+    """The same memory, from a later position on."""
+    return site.builder.gep(values, [site.builder.mul(at, WORD(BYTES[site.types[0].dtype]))])
+
+
+@primitive(lambda left, starts, step, right, sums, targets, sizes: types.none)
 def add_products(
-    site: Site, left: Any, rows: Any, steps: Any, right: Any, sums: Any, targets: Any, sizes: Any
+    site: Site, left: Any, starts: Any, step: Any, right: Any, sums: Any, targets: Any, sizes: Any
 ) -> None:
     """TILE_ROWS rows of a matrix product, read from scattered rows and added to scattered rows.
 
-    With `sizes` as (first, count, depth, width), for each such i from `first` on that is below
-    `count`, and each j below `width`:
+    With `sizes` as (first, depth, columns, width), for TILE_ROWS such i from `first` on, and each j
+    below `columns`:
 
-        sums[targets[i] * width + j] += sum(
-            left[rows[i] + steps[k]] * right[k * width + j] for k in range(depth)
+        sums[targets[i] + j] += sum(
+            left[starts[i] + k * step] * right[k * width + j] for k in range(depth)
         )
 
-    The terms are added in that order whatever the tile. `width` is a multiple of LANES, and
-    `steps` is either a vector or the first of consecutive integers. Targets may repeat.
+    The terms are added in that order whatever the tile. `width` is a multiple of LANES, and the
+    columns up to it may be added to as well. Targets may repeat. In place of either vector, a
+    number stands for its own multiples.
     """
     builder, dtype = site.builder, site.types[0].dtype
-    first, count, depth, width = cgutils.unpack_tuple(builder, sizes)
+    first, depth, columns, width = cgutils.unpack_tuple(builder, sizes)
     number = STORED[dtype].element
     register_bytes, registers = _register_file(site.context)
     lanes = register_bytes // BYTES[dtype]
@@ -46,51 +56,51 @@ def add_products(
     fused = f"llvm.fmuladd.v{lanes}{number.intrinsic_name}"
     left, right, sums = (builder.bitcast(each, number.as_pointer()) for each in (left, right, sums))
 
-    def entry(operand: int, vector: Any, at: Any) -> Any:
+    def entries(operand: int, vector: Any, skipped: int = 0) -> list[Any]:
         kind = site.types[operand]
+        places = [builder.add(first, WORD(skipped + row)) for row in range(TILE_ROWS)]
         if isinstance(kind, types.Integer):
-            return builder.add(vector, at)
+            return [builder.mul(vector, place) for place in places]
         data = site.context.make_array(kind)(site.context, builder, vector).data
-        return builder.load(builder.gep(data, [at]))
+        return [builder.load(builder.gep(data, [place])) for place in places]
 
     def registers_at(matrix: Any, row: Any, column: Any, across: int) -> list[Any]:
-        start = builder.gep(matrix, [builder.add(builder.mul(row, width), column)])
+        start = builder.gep(matrix, [builder.add(row, column)])
         start = builder.bitcast(start, register.as_pointer())
         return [builder.gep(start, [WORD(place)]) for place in range(across)]
 
-    members = [builder.add(first, WORD(row)) for row in range(TILE_ROWS)]
-    last = builder.sub(count, WORD(1))  # A tile that is not full repeats this row, unstored.
-    present = [site.call("llvm.smin.i64", WORD, member, last) for member in members]
-    starts = [builder.gep(left, [entry(1, rows, member)]) for member in present]
+    if not isinstance(site.types[1], types.Integer):
+        later, line = entries(1, starts, TILE_REACH - TILE_ROWS), WORD(CACHE_LINE // BYTES[dtype])
+        with cgutils.for_range_slice(builder, WORD(0), depth, line) as (at, _):
+            for start in later:
+                request_line(site, builder.gep(left, [builder.add(start, at)]))
+    rows = [builder.gep(left, [start]) for start in entries(1, starts)]
 
     def add_tile(column: Any, across: int) -> None:
         zero = ir.Constant(register, None)
-        tile = [[cgutils.alloca_once_value(builder, zero) for _ in range(across)] for _ in starts]
+        tile = [[cgutils.alloca_once_value(builder, zero) for _ in range(across)] for _ in rows]
         with cgutils.for_range(builder, depth) as loop:
-            step, places = (
-                entry(2, steps, loop.index),
-                registers_at(right, loop.index, column, across),
-            )
+            places = registers_at(right, builder.mul(loop.index, width), column, across)
             factors = [builder.load(place, align=1) for place in places]
-            for start, totals in zip(starts, tile, strict=True):
-                spread = _broadcast(builder, builder.load(builder.gep(start, [step])), register)
+            at = builder.mul(loop.index, step)
+            for row, totals in zip(rows, tile, strict=True):
+                spread = _broadcast(builder, builder.load(builder.gep(row, [at])), register)
                 for factor, total in zip(factors, totals, strict=True):
                     term = site.call(fused, register, spread, factor, builder.load(total))
                     builder.store(_pinned(builder, term) if registers <= 16 else term, total)
-        for member, totals in zip(members, tile, strict=True):
-            with builder.if_then(builder.icmp_signed("<", member, count), likely=True):
-                places = registers_at(sums, entry(5, targets, member), column, across)
-                for place, total in zip(places, totals, strict=True):
-                    updated = builder.fadd(builder.load(place, align=1), builder.load(total))
-                    builder.store(updated, place, align=1)
+        for target, totals in zip(entries(5, targets), tile, strict=True):
+            places = registers_at(sums, target, column, across)
+            for place, total in zip(places, totals, strict=True):
+                updated = builder.fadd(builder.load(place, align=1), builder.load(total))
+                builder.store(updated, place, align=1)
 
     # A column of the tile takes a register for each row and one for the right factor.
     widest = (registers - 1) // (TILE_ROWS + 1)
-    narrowest = min(widest, LANES // lanes)
-    with cgutils.for_range_slice(builder, WORD(0), width, WORD(widest * lanes)) as (column, _):
-        columns = site.call("llvm.smin.i64", WORD, builder.sub(width, column), WORD(widest * lanes))
-        for across in range(narrowest, widest + 1, narrowest):
-            with builder.if_then(builder.icmp_signed("==", columns, WORD(across * lanes))):
+    with cgutils.for_range_slice(builder, WORD(0), columns, WORD(widest * lanes)) as (column, _):
+        rest = builder.add(builder.sub(columns, column), WORD(lanes - 1))
+        needed = site.call("llvm.smin.i64", WORD, builder.udiv(rest, WORD(lanes)), WORD(widest))
+        for across in range(1, widest + 1):
+            with builder.if_then(builder.icmp_signed("==", needed, WORD(across))):
                 add_tile(column, across)
 
 

@@ -15,6 +15,7 @@ from sparsebn.backends.cpu.memory import MIN_HUGE_BYTES, ask_for_huge_pages
 from sparsebn.conv import products
 from sparsebn.conv.finishing import Finish, Floats
 from sparsebn.conv.pairing import Routes
+from sparsebn.conv.weight_gradient import weight_gradient
 from sparsebn.dtypes import numpy_dtype
 
 
@@ -85,7 +86,7 @@ class _Correlate(torch.autograd.Function):
         if out.stride(1) != 1 and out.stride(2) != 1:
             out = like.new_empty(like.shape)
         operands = _packed(source, like), _packed(target, like), _viewed(out)
-        products.weight_gradient(routes, *operands, torch.get_num_threads())
+        weight_gradient(routes, *operands, torch.get_num_threads())
         return out
 
     @staticmethod

@@ -16,7 +16,7 @@ from sparsebn.conv.geometry import Geometry, PerAxis, per_axis
 from sparsebn.conv.kernel_map import Indices, KernelMap, map_for, routes_of
 from sparsebn.conv.pairing import Routes
 from sparsebn.core.arguments import checked_count, checked_flag
-from sparsebn.dtypes import precision_of
+from sparsebn.dtypes import dtype_name, precision_of
 from sparsebn.spconv.autograd import convolve, convolve_untracked, finish_of
 from sparsebn.spconv.modules import SparseModule
 from sparsebn.spconv.tensor import (
@@ -213,7 +213,8 @@ class SparseConvolution(SparseModule):
                 f"but the layer takes {self.ndim} and {self.in_channels}"
             )
         dtype = x.features.dtype
-        taps, bias = self._operands(getattr(torch, precision_of(dtype, "features").statistics.name))
+        summed = dtype_name(precision_of(dtype, "features").statistics)
+        taps, bias = self._operands(getattr(torch, summed))
         y = x.shadow_copy()
         routes = self._move(y, indices, shape)
         if following:
@@ -231,7 +232,7 @@ class SparseConvolution(SparseModule):
                     f"but the output has {tuple(features.shape)}"
                 )
             features = features + features_beside(y, addend, "add_input")
-        return y.replace_feature(features.to(dtype))
+        return y.replace_feature(features if features.dtype is dtype else features.to(dtype))
 
     def _operands(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         """The weight as [taps, in_channels, out_channels], and the bias."""
@@ -256,7 +257,7 @@ class SparseConvolution(SparseModule):
             y.indices, y.spatial_shape = _as_rows(kmap.input_indices), list(kmap.shape[1:])
             return routes_of(kmap).reversed()
 
-        stride = 1 if self.subm else self.stride
+        stride = (1,) if self.subm else self.stride
         geometry = Geometry.checked(
             self.ndim, self.kernel_size, stride, self.padding, self.dilation, self.subm
         )

@@ -1,0 +1,76 @@
+"""How both of a convolution's kernels cut up their work: rows in blocks, and channels in panels.
+
+Operands are contiguous float32 or float64 matrices of one dtype. A weight is a view
+[taps, source channels, target channels] of a contiguous array, with its axes in any order that
+leaves a channel axis last in memory.
+"""
+
+from typing import Any, NamedTuple, Self
+
+from sparsebn.conv.finishing import Floats
+from sparsebn.conv.pairing import SOURCE_SIDE, START, STOP, Routes
+from sparsebn.jit import LANES, Crew, Values, crew_for, first_at_least, inlined, splat, store
+
+PANEL = 4 * LANES  # The most channels that the widest registers' tile holds.
+ITEMS_PER_THREAD = 2
+
+_MIN_THREADED_PRODUCTS = 1 << 20
+
+
+class Sizes(NamedTuple):
+    source_channels: int
+    target_channels: int
+    tap_step: int
+    """The weight's strides, in elements."""
+    source_step: int
+    target_step: int
+    panels: int
+    block_rows: int
+
+    @classmethod
+    def of(cls, weight: Floats, rows: int, blocks: int) -> Self:
+        _, source_channels, target_channels = weight.shape
+        cuts = pieces(target_channels, PANEL), max(1, pieces(rows, blocks))
+        return cls(source_channels, target_channels, *steps_of(weight), *cuts)
+
+
+def steps_of(weight: Floats) -> tuple[int, int, int]:
+    """An axis of one element may have any stride, and counts as contiguous."""
+    axes = zip(weight.shape, weight.strides, strict=True)
+    tap, source, target = (stride // weight.itemsize if size > 1 else 1 for size, stride in axes)
+    return tap, source, target
+
+
+def crew_of(routes: Routes, weight: Floats, threads: int) -> Crew:
+    # Opposite taps may share their places, so this is between half of the products and all.
+    products = routes.places.shape[1] * weight.shape[1] * max(weight.shape[2], LANES)
+    return crew_for(products, threads if products >= _MIN_THREADED_PRODUCTS else 1)
+
+
+@inlined
+def pieces(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+@inlined
+def panel_of(sizes: Sizes, panel: int) -> tuple[int, int, int]:
+    """Its first channel, how many it has, and their number rounded up to whole vectors."""
+    vectors = pieces(sizes.target_channels, LANES)
+    start = panel * vectors // sizes.panels * LANES
+    stop = (panel + 1) * vectors // sizes.panels * LANES
+    return start, min(stop, sizes.target_channels) - start, stop - start
+
+
+@inlined
+def pairs_into(places: Any, spans: Any, tap: int, first: int, rows: int) -> tuple[Any, Any]:
+    """The source and target places of the pairs through which a tap leads into a block."""
+    side = spans[tap, SOURCE_SIDE]
+    start = first_at_least(places[1 - side], spans[tap, START], spans[tap, STOP], first)
+    stop = first_at_least(places[1 - side], start, spans[tap, STOP], first + rows)
+    return places[side][start:stop], places[1 - side][start:stop]
+
+
+@inlined
+def clear(sums: Values, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(sums, at, LANES, splat(0.0))

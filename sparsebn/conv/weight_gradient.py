@@ -1,0 +1,164 @@
+"""The gradient of a sparse convolution's weight.
+
+For one tap it is a matrix product whose depth is the tap's pairs. A thread owns that product over
+one block of target rows, for a band of the source channels. It copies both rows of a batch of
+pairs into its first cache, and multiplies them there. The blocks' sums are then added in order.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from sparsebn.conv.finishing import Floats
+from sparsebn.conv.pairing import Routes
+from sparsebn.conv.panels import (
+    ITEMS_PER_THREAD,
+    PANEL,
+    Sizes,
+    clear,
+    crew_of,
+    pairs_into,
+    panel_of,
+    pieces,
+    steps_of,
+)
+from sparsebn.coo.sorting import Keys
+from sparsebn.jit import (
+    LANES,
+    SHARES,
+    TILE_ROWS,
+    Constant,
+    Crew,
+    Integers,
+    Kernel,
+    Matrix,
+    Values,
+    add_products,
+    for_each_chunk,
+    for_each_item,
+    free,
+    inlined,
+    load,
+    row_values,
+    share_of,
+    splat,
+    store,
+    values_from,
+    zeros,
+)
+
+_BATCH = 96
+_BLOCK_ROWS = 2048
+_MAX_PARTIAL_BYTES = 4 << 20
+_MIN_BAND, _MAX_BAND = 4 * TILE_ROWS, 64 * TILE_ROWS
+
+
+def weight_gradient(
+    routes: Routes, source: Floats, target: Floats, out: Floats, threads: int
+) -> None:
+    """Fill `out`, laid out as a weight, with each tap's sum of `outer(source[i], target[j])`."""
+    if steps_of(out)[2] != 1:
+        routes, source, target, out = routes.reversed(), target, source, out.transpose(0, 2, 1)
+    crew, rows, (taps, channels, _) = crew_of(routes, out, threads), len(target), out.shape
+    # Each block has sums of its own, so the blocks must not depend on the threads. Bands may.
+    blocks = max(1, min(rows // _BLOCK_ROWS, _MAX_PARTIAL_BYTES // out.nbytes))
+    wanted = pieces(ITEMS_PER_THREAD * crew.threads, blocks * taps) if crew.threads > 1 else 1
+    bands = max(min(wanted, channels // _MIN_BAND), pieces(channels, _MAX_BAND))
+    band = pieces(channels, bands * TILE_ROWS) * TILE_ROWS
+    partials = out if blocks == 1 else np.empty((blocks, out.size), out.dtype)
+    kernel = _correlate[out.dtype.type, "int32", "int64", *[out.dtype] * 4]
+    kernel(crew, Sizes.of(out, rows, blocks), blocks, band, *routes, source, target, partials, out)
+
+
+@Kernel
+def _correlate(
+    work: Constant[type],
+    crew: Crew,
+    sizes: Sizes,
+    blocks: int,
+    band: int,
+    places: Matrix,
+    spans: Matrix,
+    source_rows: Integers,
+    target_rows: Integers,
+    source: Values,
+    target: Values,
+    partials: Values,
+    out: Values,
+) -> None:
+    # Rows an odd number of vectors apart use the whole cache, and not only a few of its sets.
+    pitch = (pieces(band, LANES) | 1) * LANES
+    floats = zeros(work, crew.threads, _BATCH * (pitch + PANEL) + sizes.panels * band * PANEL)
+    lists = zeros(np.int64, crew.threads * 2, _BATCH)
+    routes, operands = (places, spans, source_rows, target_rows), (source, target, partials)
+    items = blocks * len(spans) * pieces(sizes.source_channels, band)
+    arguments = sizes, (band, pitch), routes, operands, (floats, lists)
+    for_each_item(crew, items, _correlate_block, arguments)
+    size = len(spans) * sizes.source_channels * sizes.target_channels
+    if blocks > 1:
+        for_each_chunk(crew, SHARES, False, _add_blocks, (partials, blocks, size, out))
+    free(floats)
+    free(lists)
+
+
+@inlined
+def _correlate_block(
+    item: int, worker: int, sizes: Sizes, banding: Any, routes: Any, operands: Any, scratch: Any
+) -> None:
+    places, spans, source_rows, target_rows = routes
+    (source, target, partials), (band, pitch), (floats, lists) = operands, banding, scratch
+    source_starts, target_starts = lists[2 * worker], lists[2 * worker + 1]
+    left = row_values(floats, worker)
+    right, sums = values_from(left, _BATCH * pitch), values_from(left, _BATCH * (pitch + PANEL))
+    item, channel = divmod(item, pieces(sizes.source_channels, band))
+    (block, tap), channel = divmod(item, len(spans)), channel * band
+    height = min(band, sizes.source_channels - channel)
+    sources, targets = pairs_into(places, spans, tap, block * sizes.block_rows, sizes.block_rows)
+
+    clear(sums, band * pieces(sizes.target_channels, LANES) * LANES)
+    for pair in range(0, len(sources), _BATCH):
+        depth = min(_BATCH, len(sources) - pair)
+        for each in range(depth):
+            at = np.uintp(pair + each)
+            source_starts[each] = source_rows[np.uintp(sources[at])] * sizes.source_channels
+            target_starts[each] = target_rows[np.uintp(targets[at])] * sizes.target_channels
+        _copy_rows(values_from(source, channel), source_starts, depth, height, left, pitch)
+        for panel in range(sizes.panels):
+            column, columns, width = panel_of(sizes, panel)
+            _copy_rows(values_from(target, column), target_starts, depth, columns, right, width)
+            own = values_from(sums, column * band)
+            for tile in range(0, height, TILE_ROWS):
+                add_products(left, 1, pitch, right, own, width, (tile, depth, columns, width))
+
+    corner = block * len(spans) * sizes.source_channels * sizes.target_channels
+    corner += tap * sizes.tap_step + channel * sizes.source_step
+    for panel in range(sizes.panels):
+        column, columns, width = panel_of(sizes, panel)
+        for row in range(height):
+            for lane in range(0, columns, LANES):
+                total = load(sums, column * band + row * width + lane, LANES)
+                at = corner + row * sizes.source_step + column + lane
+                store(partials, at, columns - lane, total)
+
+
+@inlined
+def _copy_rows(
+    values: Values, starts: Keys, count: int, columns: int, copy: Values, pitch: int
+) -> None:
+    """A vector from each row at a time, so that the waits for memory overlap."""
+    whole = columns & -LANES
+    for lane in range(0, whole, LANES):
+        for row in range(count):
+            store(copy, row * pitch + lane, LANES, load(values, starts[row] + lane, LANES))
+    for row in range(count if whole < columns else 0):
+        store(copy, row * pitch + whole, LANES, load(values, starts[row] + whole, columns - whole))
+
+
+@inlined
+def _add_blocks(share: int, partials: Values, blocks: int, size: int, out: Values) -> None:
+    start, stop = share_of(pieces(size, LANES), share)
+    for at in range(start * LANES, stop * LANES, LANES):
+        total = splat(0.0)
+        for block in range(blocks):
+            total += load(partials, block * size + at, size - at)
+        store(out, at, size - at, total)
