@@ -9,11 +9,24 @@ from typing import Any, NamedTuple, Self
 
 from sparsebn.conv.finishing import Floats
 from sparsebn.conv.pairing import SOURCE_SIDE, START, STOP, Routes
-from sparsebn.jit import LANES, Crew, Values, crew_for, first_at_least, inlined, splat, store
+from sparsebn.conv.skipping import skipping_panels
+from sparsebn.jit import (
+    LANES,
+    Crew,
+    Values,
+    crew_for,
+    first_at_least,
+    gather,
+    inlined,
+    load,
+    splat,
+    store,
+    transpose_square,
+)
 
-PANEL = 4 * LANES  # The most channels that the widest registers' tile holds.
 ITEMS_PER_THREAD = 2
 
+_PANEL = 4 * LANES  # The most channels that the widest registers' tile holds.
 _MIN_THREADED_PRODUCTS = 1 << 20
 
 
@@ -25,16 +38,22 @@ class Sizes(NamedTuple):
     source_step: int
     target_step: int
     panels: int
-    block_rows: int
+    skipping: int
+    """1 if the products of the source's zeros are left out."""
+    block_rows: int = 0
 
     @classmethod
-    def of(cls, weight: Floats, rows: int, blocks: int) -> Self:
+    def of(cls, source: Floats, weight: Floats) -> Self:
         _, source_channels, target_channels = weight.shape
-        cuts = pieces(target_channels, PANEL), max(1, pieces(rows, blocks))
-        return cls(source_channels, target_channels, *steps_of(weight), *cuts)
+        skipping = skipping_panels(source, target_channels)
+        panels = skipping or pieces(target_channels, _PANEL)
+        return cls(source_channels, target_channels, *_steps(weight), panels, int(skipping > 0))
+
+    def in_blocks(self, rows: int, blocks: int) -> Self:
+        return self._replace(block_rows=max(1, pieces(rows, blocks)))
 
 
-def steps_of(weight: Floats) -> tuple[int, int, int]:
+def _steps(weight: Floats) -> tuple[int, int, int]:
     """An axis of one element may have any stride, and counts as contiguous."""
     axes = zip(weight.shape, weight.strides, strict=True)
     tap, source, target = (stride // weight.itemsize if size > 1 else 1 for size, stride in axes)
@@ -62,6 +81,11 @@ def panel_of(sizes: Sizes, panel: int) -> tuple[int, int, int]:
 
 
 @inlined
+def widest_panel(sizes: Sizes) -> int:
+    return pieces(pieces(sizes.target_channels, LANES), sizes.panels) * LANES
+
+
+@inlined
 def pairs_into(places: Any, spans: Any, tap: int, first: int, rows: int) -> tuple[Any, Any]:
     """The source and target places of the pairs through which a tap leads into a block."""
     side = spans[tap, SOURCE_SIDE]
@@ -74,3 +98,23 @@ def pairs_into(places: Any, spans: Any, tap: int, first: int, rows: int) -> tupl
 def clear(sums: Values, count: int) -> None:
     for at in range(0, count, LANES):
         store(sums, at, LANES, splat(0.0))
+
+
+@inlined
+def copy_matrix(
+    values: Values, steps: tuple[int, int], shape: tuple[int, int], copy: Values, pitch: int
+) -> None:
+    """Copy a matrix that is contiguous along either axis, into rows that lie `pitch` apart."""
+    (down, across), (rows, columns) = steps, shape
+    whole = columns & -LANES
+    squared = rows & -LANES if across != 1 else 0
+    for lane in range(0, whole, LANES):
+        for row in range(0, squared, LANES):
+            transpose_square(values, lane * across + row, across, copy, row * pitch + lane, pitch)
+    for row in range(rows if across == 1 else 0):
+        for lane in range(0, whole, LANES):
+            store(copy, row * pitch + lane, LANES, load(values, row * down + lane, LANES))
+    for lane in range(whole if across == 1 else 0, columns, LANES):
+        for row in range(squared if lane < whole else 0, rows):
+            vector = gather(values, row * down + lane * across, columns - lane, across)
+            store(copy, row * pitch + lane, columns - lane, vector)

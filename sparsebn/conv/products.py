@@ -14,17 +14,21 @@ from sparsebn.conv.finishing import Finish, Floats
 from sparsebn.conv.pairing import Routes
 from sparsebn.conv.panels import (
     ITEMS_PER_THREAD,
-    PANEL,
     Sizes,
     clear,
+    copy_matrix,
     crew_of,
     pairs_into,
     panel_of,
     pieces,
+    widest_panel,
 )
+from sparsebn.conv.skipping import unskippable
 from sparsebn.coo.sorting import Keys
 from sparsebn.jit import (
     LANES,
+    MARKS,
+    SHARES,
     TILE_REACH,
     TILE_ROWS,
     Constant,
@@ -33,21 +37,25 @@ from sparsebn.jit import (
     Kernel,
     Matrix,
     Values,
+    add_marked_products,
     add_products,
     call,
+    for_each_chunk,
     for_each_item,
     free,
-    gather,
+    full_like,
     inlined,
     load,
+    marks_of,
+    prefetch,
     row_values,
-    store,
-    transpose_square,
+    share_of,
     values_from,
     zeros,
 )
 
 _DEPTH = 256  # The source channels that a tile adds up in registers.
+_AHEAD = 6  # How many rows early a skipping kernel requests one. It is below TILE_REACH.
 _BLOCK_ROWS = 1024
 _MIN_BLOCK_ROWS = 128
 
@@ -57,7 +65,8 @@ def convolve(
 ) -> None:
     """Fill `out` with the finished sum of `source[row] @ weight[tap]` over the routes to a row."""
     crew, rows = crew_of(routes, weight, threads), len(routes.target_rows)
-    sizes = Sizes.of(weight, rows, _blocks(rows, pieces(weight.shape[2], PANEL), crew.threads))
+    sizes = Sizes.of(source, weight)
+    sizes = sizes.in_blocks(rows, _blocks(rows, sizes.panels, crew.threads))
     finish = finish or Finish.plain(weight.shape[2], weight.dtype)
     kernel = _convolve[weight.dtype.type, "int32", "int64", *[weight.dtype] * 4]
     kernel(crew, sizes, *routes, source, weight, finish.address, finish.terms, finish.slope, out)
@@ -91,29 +100,45 @@ def _convolve(
     slope: float,
     out: Values,
 ) -> None:
-    widest = min(PANEL, pieces(sizes.target_channels, LANES) * LANES)
     deepest = min(_DEPTH, sizes.source_channels)
-    floats = zeros(work, crew.threads, (sizes.block_rows + 1 + deepest) * widest)
+    floats = zeros(work, crew.threads, (sizes.block_rows + 1 + deepest) * widest_panel(sizes))
     lists = zeros(np.int64, crew.threads * 2, sizes.block_rows + TILE_REACH)
+    marks = zeros(np.int64, sizes.skipping * pieces(sizes.source_channels, MARKS), len(source_rows))
+    if sizes.skipping:
+        for_each_chunk(crew, SHARES, False, _mark_rows, (source, sizes.source_channels, marks))
     items = pieces(len(target_rows), sizes.block_rows) * sizes.panels
     routes = places, spans, source_rows, target_rows
     operands = source, weight, finish, terms, slope, out
-    for_each_item(crew, items, _convolve_block, (sizes, routes, operands, floats, lists))
+    for_each_item(crew, items, _convolve_block, (sizes, routes, operands, (floats, lists, marks)))
     free(floats)
     free(lists)
+    free(marks)
+
+
+@inlined
+def _mark_rows(share: int, source: Values, channels: int, marks: Keys) -> None:
+    start, stop = share_of(marks.shape[1], share)
+    for row in range(start, stop):
+        for word in range(len(marks)):
+            found, first = 0, word * MARKS
+            for at in range(first, min(first + MARKS, channels), LANES):
+                found |= marks_of(load(source, row * channels + at, channels - at)) << (at - first)
+            marks[word, row] = found
 
 
 @inlined
 def _convolve_block(
-    item: int, worker: int, sizes: Sizes, routes: Any, operands: Any, floats: Floats, lists: Keys
+    item: int, worker: int, sizes: Sizes, routes: Any, operands: Any, scratch: Any
 ) -> None:
-    places, spans, source_rows, target_rows = routes
+    (places, spans, source_rows, target_rows), (floats, lists, marks) = routes, scratch
     source, weight, finish, terms, slope, out = operands
     column, columns, width = panel_of(sizes, item % sizes.panels)
     sums, starts, ends = row_values(floats, worker), lists[2 * worker], lists[2 * worker + 1]
     factor = values_from(sums, (sizes.block_rows + 1) * width)
     first = item // sizes.panels * sizes.block_rows
     rows = min(sizes.block_rows, len(target_rows) - first)
+    deepest, unit = (MARKS, 1) if sizes.skipping else (_DEPTH, sizes.source_channels)
+    steps = sizes.source_step, sizes.target_step
 
     clear(sums, (rows + 1) * width)
     for tap in range(len(spans)):
@@ -122,33 +147,37 @@ def _convolve_block(
             count = min(len(sources) - pair, rows)
             for each in range(count):
                 at = np.uintp(pair + each)
-                starts[each] = source_rows[np.uintp(sources[at])] * sizes.source_channels
+                starts[each] = source_rows[np.uintp(sources[at])] * unit
                 ends[each] = (targets[at] - first) * width
             for each in range(TILE_ROWS):  # Earlier starts fill the last tile, for a spare row.
                 ends[np.uintp(count + each)] = rows * width
-            for channel in range(0, sizes.source_channels, _DEPTH):
-                depth = min(_DEPTH, sizes.source_channels - channel)
-                corner = tap * sizes.tap_step + channel * sizes.source_step
-                corner += column * sizes.target_step
-                _copy_factor(weight, corner, sizes, depth, columns, factor, width)
+            for channel in range(0, sizes.source_channels, deepest):
+                depth = min(deepest, sizes.source_channels - channel)
+                corner = tap * sizes.tap_step + channel * steps[0] + column * steps[1]
+                copy_matrix(values_from(weight, corner), steps, (depth, columns), factor, width)
                 left = values_from(source, channel)
+                if sizes.skipping:
+                    marked = left, sizes.source_channels, marks, channel // MARKS
+                    _add_skipping(marked, starts, factor, sums, ends, (count, depth, width))
+                    continue
                 for tile in range(0, count, TILE_ROWS):
                     add_products(left, starts, 1, factor, sums, ends, (tile, depth, columns, width))
     call(finish, sums, (first, rows), (column, columns, width), target_rows, terms, slope, out)
 
 
 @inlined
-def _copy_factor(
-    weight: Values, corner: int, sizes: Sizes, depth: int, columns: int, factor: Values, width: int
+def _add_skipping(
+    marked: Any, rows: Keys, factor: Values, sums: Values, ends: Keys, sizes: tuple[int, int, int]
 ) -> None:
-    """Copy a piece of one tap's weight. It costs as much as a few pairs, so none is kept."""
-    down, across = sizes.source_step, sizes.target_step
-    for lane in range(0, columns, LANES):
-        start, lanes = corner + lane * across, columns - lane
-        squared = depth & -LANES if (across != 1) & (lanes >= LANES) else 0
-        for row in range(0, squared, LANES):
-            transpose_square(weight, start + row, across, factor, row * width + lane, width)
-        for row in range(squared, depth):
-            at = start + row * down
-            vector = load(weight, at, lanes) if across == 1 else gather(weight, at, lanes, across)
-            store(factor, row * width + lane, LANES, vector)
+    (left, channels, marks, word), (count, depth, width) = marked, sizes
+    total = full_like(load(factor, 0, LANES), 0.0)
+    for at in range(0, depth * width, LANES):
+        total += load(factor, at, LANES)
+    always = unskippable(total, depth)
+    for each in range(count):
+        row, later = rows[each], rows[np.uintp(each + _AHEAD)]
+        prefetch(marks, (word, later))
+        for lane in range(0, MARKS, LANES):
+            prefetch(left, later * channels + lane)
+        terms, needed = values_from(left, row * channels), marks[word, np.uintp(row)] | always
+        add_marked_products(terms, 1, needed, factor, values_from(sums, ends[each]), width)

@@ -13,18 +13,20 @@ from sparsebn.conv.finishing import Floats
 from sparsebn.conv.pairing import Routes
 from sparsebn.conv.panels import (
     ITEMS_PER_THREAD,
-    PANEL,
     Sizes,
     clear,
+    copy_matrix,
     crew_of,
     pairs_into,
     panel_of,
     pieces,
-    steps_of,
+    widest_panel,
 )
+from sparsebn.conv.skipping import unskippable
 from sparsebn.coo.sorting import Keys
 from sparsebn.jit import (
     LANES,
+    MARKS,
     SHARES,
     TILE_ROWS,
     Constant,
@@ -33,12 +35,16 @@ from sparsebn.jit import (
     Kernel,
     Matrix,
     Values,
+    Vector,
+    add_marked_products,
     add_products,
     for_each_chunk,
     for_each_item,
     free,
+    full_like,
     inlined,
     load,
+    mark_columns,
     row_values,
     share_of,
     splat,
@@ -57,8 +63,6 @@ def weight_gradient(
     routes: Routes, source: Floats, target: Floats, out: Floats, threads: int
 ) -> None:
     """Fill `out`, laid out as a weight, with each tap's sum of `outer(source[i], target[j])`."""
-    if steps_of(out)[2] != 1:
-        routes, source, target, out = routes.reversed(), target, source, out.transpose(0, 2, 1)
     crew, rows, (taps, channels, _) = crew_of(routes, out, threads), len(target), out.shape
     # Each block has sums of its own, so the blocks must not depend on the threads. Bands may.
     blocks = max(1, min(rows // _BLOCK_ROWS, _MAX_PARTIAL_BYTES // out.nbytes))
@@ -67,7 +71,8 @@ def weight_gradient(
     band = pieces(channels, bands * TILE_ROWS) * TILE_ROWS
     partials = out if blocks == 1 else np.empty((blocks, out.size), out.dtype)
     kernel = _correlate[out.dtype.type, "int32", "int64", *[out.dtype] * 4]
-    kernel(crew, Sizes.of(out, rows, blocks), blocks, band, *routes, source, target, partials, out)
+    sizes = Sizes.of(source, out).in_blocks(rows, blocks)
+    kernel(crew, sizes, blocks, band, *routes, source, target, partials, out)
 
 
 @Kernel
@@ -88,8 +93,9 @@ def _correlate(
 ) -> None:
     # Rows an odd number of vectors apart use the whole cache, and not only a few of its sets.
     pitch = (pieces(band, LANES) | 1) * LANES
-    floats = zeros(work, crew.threads, _BATCH * (pitch + PANEL) + sizes.panels * band * PANEL)
-    lists = zeros(np.int64, crew.threads * 2, _BATCH)
+    widest = widest_panel(sizes)
+    floats = zeros(work, crew.threads, _BATCH * (pitch + widest) + sizes.panels * band * widest)
+    lists = zeros(np.int64, crew.threads * 3, max(_BATCH, pitch))
     routes, operands = (places, spans, source_rows, target_rows), (source, target, partials)
     items = blocks * len(spans) * pieces(sizes.source_channels, band)
     arguments = sizes, (band, pitch), routes, operands, (floats, lists)
@@ -107,51 +113,66 @@ def _correlate_block(
 ) -> None:
     places, spans, source_rows, target_rows = routes
     (source, target, partials), (band, pitch), (floats, lists) = operands, banding, scratch
-    source_starts, target_starts = lists[2 * worker], lists[2 * worker + 1]
-    left = row_values(floats, worker)
-    right, sums = values_from(left, _BATCH * pitch), values_from(left, _BATCH * (pitch + PANEL))
+    source_starts, target_starts = lists[3 * worker], lists[3 * worker + 1]
+    left, marks = row_values(floats, worker), lists[3 * worker + 2]
+    right = values_from(left, _BATCH * pitch)
+    sums = values_from(right, _BATCH * widest_panel(sizes))
     item, channel = divmod(item, pieces(sizes.source_channels, band))
     (block, tap), channel = divmod(item, len(spans)), channel * band
-    height = min(band, sizes.source_channels - channel)
+    height, batch = min(band, sizes.source_channels - channel), MARKS if sizes.skipping else _BATCH
     sources, targets = pairs_into(places, spans, tap, block * sizes.block_rows, sizes.block_rows)
 
     clear(sums, band * pieces(sizes.target_channels, LANES) * LANES)
-    for pair in range(0, len(sources), _BATCH):
-        depth = min(_BATCH, len(sources) - pair)
+    for pair in range(0, len(sources), batch):
+        depth = min(batch, len(sources) - pair)
         for each in range(depth):
             at = np.uintp(pair + each)
             source_starts[each] = source_rows[np.uintp(sources[at])] * sizes.source_channels
             target_starts[each] = target_rows[np.uintp(targets[at])] * sizes.target_channels
-        _copy_rows(values_from(source, channel), source_starts, depth, height, left, pitch)
+        _copy_rows(values_from(source, channel), source_starts, (depth, height), left, pitch)
+        for row in range(0, height * sizes.skipping, LANES):
+            mark_columns(values_from(left, row), depth, pitch, marks[row:])
         for panel in range(sizes.panels):
             column, columns, width = panel_of(sizes, panel)
-            _copy_rows(values_from(target, column), target_starts, depth, columns, right, width)
-            own = values_from(sums, column * band)
-            for tile in range(0, height, TILE_ROWS):
-                add_products(left, 1, pitch, right, own, width, (tile, depth, columns, width))
+            own, rows = values_from(sums, column * band), values_from(target, column)
+            total = _copy_rows(rows, target_starts, (depth, columns), right, width)
+            if sizes.skipping:
+                always = unskippable(total, depth)
+                for row in range(height):
+                    terms, totals = values_from(left, row), values_from(own, row * width)
+                    add_marked_products(terms, pitch, marks[row] | always, right, totals, width)
+            else:
+                for tile in range(0, height, TILE_ROWS):
+                    add_products(left, 1, pitch, right, own, width, (tile, depth, columns, width))
 
     corner = block * len(spans) * sizes.source_channels * sizes.target_channels
     corner += tap * sizes.tap_step + channel * sizes.source_step
     for panel in range(sizes.panels):
         column, columns, width = panel_of(sizes, panel)
-        for row in range(height):
-            for lane in range(0, columns, LANES):
-                total = load(sums, column * band + row * width + lane, LANES)
-                at = corner + row * sizes.source_step + column + lane
-                store(partials, at, columns - lane, total)
+        steps, shape, apart = (width, 1), (height, columns), sizes.source_step
+        if sizes.target_step != 1:
+            steps, shape, apart = (1, width), (columns, height), sizes.target_step
+        part = values_from(partials, corner + column * sizes.target_step)
+        copy_matrix(values_from(sums, column * band), steps, shape, part, apart)
 
 
 @inlined
 def _copy_rows(
-    values: Values, starts: Keys, count: int, columns: int, copy: Values, pitch: int
-) -> None:
-    """A vector from each row at a time, so that the waits for memory overlap."""
+    values: Values, starts: Keys, shape: tuple[int, int], copy: Values, pitch: int
+) -> Vector:
+    """A vector from each row at a time, so that the waits for memory overlap. Gives their sum."""
+    (count, columns), total = shape, full_like(load(copy, 0, LANES), 0.0)
     whole = columns & -LANES
     for lane in range(0, whole, LANES):
         for row in range(count):
-            store(copy, row * pitch + lane, LANES, load(values, starts[row] + lane, LANES))
+            vector = load(values, starts[row] + lane, LANES)
+            store(copy, row * pitch + lane, LANES, vector)
+            total += vector
     for row in range(count if whole < columns else 0):
-        store(copy, row * pitch + whole, LANES, load(values, starts[row] + whole, columns - whole))
+        vector = load(values, starts[row] + whole, columns - whole)
+        store(copy, row * pitch + whole, LANES, vector)
+        total += vector
+    return total
 
 
 @inlined

@@ -23,12 +23,14 @@ from sparsebn.jit.compiler import Constant, Integers, Kernel, Matrix, Table
 from sparsebn.jit.formats import LANES
 from sparsebn.jit.inlining import inlined
 from sparsebn.jit.launch import SHARES, for_each_chunk, for_each_item, share_of
+from sparsebn.jit.marks import MARKS, MAX_MARKED_BYTES, add_marked_products, mark_columns, marks_of
 from sparsebn.jit.operands import Parameter, Values, views
 from sparsebn.jit.outlines import ABSENT, FOREIGN, Unchecked, outline
 from sparsebn.jit.registers import (
     TILE_REACH,
     TILE_ROWS,
     add_products,
+    register_bytes,
     row_values,
     transpose_square,
     values_from,
@@ -63,6 +65,8 @@ __all__ = [
     "FOREIGN",
     "LANES",
     "LOOKAHEAD",
+    "MARKS",
+    "MAX_MARKED_BYTES",
     "SHARES",
     "SOLO",
     "STREAM_ALIGNMENT",
@@ -79,6 +83,7 @@ __all__ = [
     "Unchecked",
     "Values",
     "Vector",
+    "add_marked_products",
     "add_products",
     "address",
     "at_least",
@@ -102,6 +107,8 @@ __all__ = [
     "lane_sum",
     "load",
     "magnitude",
+    "mark_columns",
+    "marks_of",
     "multiply_add",
     "nearest_whole",
     "outline",
@@ -109,6 +116,7 @@ __all__ = [
     "power_of_two",
     "prefetch",
     "put",
+    "register_bytes",
     "rounded_like",
     "row_values",
     "share_of",

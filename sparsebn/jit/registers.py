@@ -1,9 +1,11 @@
 """Matrix products and transposes, a tile at a time, sized by the processor's registers."""
 
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.registry import cpu_target
 
 from sparsebn.jit.access import CACHE_LINE, request_line
 from sparsebn.jit.formats import BYTES, I32, LANES, STORED
@@ -50,8 +52,8 @@ def add_products(
     builder, dtype = site.builder, site.types[0].dtype
     first, depth, columns, width = cgutils.unpack_tuple(builder, sizes)
     number = STORED[dtype].element
-    register_bytes, registers = _register_file(site.context)
-    lanes = register_bytes // BYTES[dtype]
+    size, registers = _register_file()
+    lanes = size // BYTES[dtype]
     register = ir.VectorType(number, lanes)
     fused = f"llvm.fmuladd.v{lanes}{number.intrinsic_name}"
     left, right, sums = (builder.bitcast(each, number.as_pointer()) for each in (left, right, sums))
@@ -129,9 +131,15 @@ def transpose_square(
         builder.store(row, place, align=1)
 
 
-def _register_file(context: Any) -> tuple[int, int]:
+@cache
+def register_bytes() -> int:
+    """The size of a vector register on the processor that kernels are compiled for."""
+    return _register_file()[0]
+
+
+def _register_file() -> tuple[int, int]:
     """The bytes in a vector register, and how many registers there are."""
-    triple, _, features = context.codegen().magic_tuple()
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
     if not triple.startswith("x86"):  # Arm's NEON, and the like.
         return 16, 32
     if "+avx512f" in features.split(","):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import sparsebn as sb
-from sparsebn.conv import pairing
+from sparsebn.conv import pairing, panels, skipping
 from sparsebn.dtypes import numpy_dtype
 from tests.support import ROOT, assert_close, assert_same, draw, draw_cloud, f64, golden, run_python
 
@@ -189,15 +189,16 @@ def by_pairs(x, y_grad, weight, kmap):
     return y, x_grad, taps_grad.reshape(weight.shape)
 
 
-def check_whole_numbers(rows, channels, dtype, repeats=False, **options):
+def check_whole_numbers(rows, channels, dtype, repeats=False, rectified=False, **options):
     """Small whole numbers have exact sums in any order, so every element must be equal."""
     rng, shape = np.random.default_rng(rows), (2, 40, 40)
     sites = rng.choice(20 if repeats else np.prod(shape), rows, replace=repeats)
-    values = rng.integers(-3, 4, (rows, channels[0])).astype(numpy_dtype(dtype))
+    least = 0 if rectified else -3
+    values = rng.integers(-3, 4, (rows, channels[0])).clip(least).astype(numpy_dtype(dtype))
     x = sb.SparseCOO(np.array(np.unravel_index(sites, shape)), values, (*shape, channels[0]))
     weight, bias = rng.integers(-3, 4, (3, 2, *channels)), rng.integers(9, size=channels[1])
     y = sb.sparse_conv(x, weight, bias, key="map", **options)
-    y_grad = rng.integers(-3, 4, y.values.shape)
+    y_grad = rng.integers(-3, 4, y.values.shape).clip(least)
     gradients = sb.sparse_conv_grad(x, y_grad, weight, key="map", **options)
     expected = by_pairs(values, y_grad, weight, x.kmaps["map"])
     assert y.dtype == gradients.x_grad.dtype == values.dtype
@@ -215,6 +216,58 @@ def test_every_edge_of_a_tile_a_panel_and_a_block(channels, dtype):
     for rows in (0, 1, 7, 2100 if max(channels) < 100 else 300):
         check_whole_numbers(rows, channels, dtype, submanifold=True)
         check_whole_numbers(rows, channels, dtype, stride=2, padding=1)
+
+
+@pytest.fixture
+def skipped(monkeypatch):
+    """Lets any processor skip zeros, and lists whether each kernel did."""
+    choices = []
+
+    def choose(*arguments):
+        choices.append(skipping.skipping_panels(*arguments))
+        return choices[-1]
+
+    monkeypatch.setattr(skipping, "register_bytes", lambda: 32)
+    monkeypatch.setattr(panels, "skipping_panels", choose)
+    return choices
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("channels", [(64, 64), (49, 96), (65, 66), (129, 250), (400, 81)], ids=str)
+def test_every_edge_while_zeros_are_skipped(channels, dtype, skipped):
+    for rows in (1, 7, 2100 if max(channels) < 100 else 300):
+        check_whole_numbers(rows, channels, dtype, rectified=True, submanifold=True)
+        check_whole_numbers(rows, channels, dtype, rectified=True, stride=2, padding=1)
+    check_whole_numbers(1500, channels, dtype, repeats=True, rectified=True, stride=2, padding=1)
+    assert all(skipped[-3:])
+
+
+def test_values_without_many_zeros_are_multiplied_in_tiles(skipped):
+    check_whole_numbers(300, (64, 64), "float32", submanifold=True)
+    assert skipped == [0, 0, 0]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("spoilt", ["x", "weight", "y_grad"])
+def test_a_skipped_zero_hides_nothing_that_is_not_finite(spoilt, bad, skipped):
+    rng, x = np.random.default_rng(0), draw_cloud(200, 70, dtype=np.float32)
+    x = x.with_values(np.float32(rng.random((200, 70)) < 0.3))
+    weight, y_grad = np.ones((3, 1, 1, 70, 70), np.float32), x.values.copy()
+    {"x": x.values, "weight": weight[1, 0, 0], "y_grad": y_grad}[spoilt][65, 69] = bad
+    y = sb.sparse_conv(x, weight, submanifold=True, key="map")
+    with np.errstate(invalid="ignore"):
+        x_grad, weight_grad, _ = sb.sparse_conv_grad(x, y_grad, weight, submanifold=True, key="map")
+        expected = by_pairs(x.values, y_grad, weight, x.kmaps["map"])
+    assert all(skipped)
+    for ours, exact in zip((y.values, x_grad.values, weight_grad), expected, strict=True):
+        assert_same(ours, exact)
+
+
+def test_a_weight_gradient_over_several_blocks():
+    x = sb.SparseCOO([[0] * 9000, range(9000)], np.float32(np.arange(9000 * 5).reshape(-1, 5) % 7))
+    weight = np.ones((3, 5, 5))
+    weight_grad = sb.sparse_conv_grad(x, x, weight, submanifold=True, key="map").weight_grad
+    assert_same(weight_grad, by_pairs(x.values, x.values, weight, x.kmaps["map"])[2])
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -239,17 +292,23 @@ def test_any_number_of_threads_gives_the_same_bits():
     code = """
         import numba, numpy as np, sparsebn as sb
         rng, x, results = np.random.default_rng(0), sb.simulate_scan().voxelize(0.6), set()
-        x = x.with_values(rng.standard_normal((x.nnz, 20), "f4"))
-        weight = rng.standard_normal((3, 3, 3, 20, 70), "f4")
+        x = x.with_values(rng.standard_normal((x.nnz, 50), "f4"))
+        weight = rng.standard_normal((3, 3, 3, 50, 70), "f4")
+        rectified = x.with_values(x.values.clip(0))
         for threads in (1, 2, 5):
             numba.set_num_threads(threads)
-            for options in ({"submanifold": True}, {"stride": 2}):
-                y = sb.sparse_conv(x, weight, **options)
-                x_grad, *others = sb.sparse_conv_grad(x, y, weight, **options)
+            for each, taps, options in [
+                (x, weight, {"submanifold": True}),
+                (x, weight, {"stride": 2}),
+                (rectified, weight, {"submanifold": True}),
+                (rectified, weight[:1, :1, :1], {"stride": 4}),
+            ]:
+                y = sb.sparse_conv(each, taps, **options)
+                x_grad, *others = sb.sparse_conv_grad(each, y, taps, **options)
                 results.add(b"".join(a.tobytes() for a in (y.values, x_grad.values, *others)))
         print(len(results))
     """
-    assert run_python(code, NUMBA_NUM_THREADS="5") == "2"
+    assert run_python(code, NUMBA_NUM_THREADS="5") == "4"
 
 
 @pytest.mark.slow
@@ -260,6 +319,7 @@ def test_the_tiles_of_narrower_registers(features):
         from tests.conv.test_convolution import EDGES, check_whole_numbers
         for channels in EDGES:
             check_whole_numbers(200, channels, "float32", submanifold=True)
+            check_whole_numbers(200, channels, "float32", rectified=True, submanifold=True)
     """
     run_python(code, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES=features)
 
