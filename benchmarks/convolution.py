@@ -1,7 +1,8 @@
 """Single convolutions: beside spconv's and Paddle's, and as a share of dense GEMM's rate.
 
-"layer" cells build their kernel map in every run. "rate" cells have it already, and "block" cells
-show what moving part of a norm into the convolution saves in inference, and could in training.
+"layer" cells build their kernel map in every run. "rate" cells have it already, and count
+the products of zeros as if they were made. "block" cells show what moving part of a norm into the
+convolution saves in inference, and could in training.
 """
 
 from collections.abc import Callable
@@ -30,6 +31,8 @@ class Layer(NamedTuple):
     """1 is submanifold."""
     mode: str = "forward"
     kernel: int = 3
+    rectified: bool = False
+    """Whether the features come from a ReLU, so that half of them are zero."""
 
     def input(self, spconv: Any) -> Any:
         import torch
@@ -39,6 +42,7 @@ class Layer(NamedTuple):
         x = as_input(spconv, scans.read(self.scan).voxelize(self.voxel_size))
         torch.manual_seed(0)
         features = torch.randn(len(x.indices), self.channels)
+        features = features.relu() if self.rectified else features
         return x.replace_feature(features.requires_grad_(self.mode != "forward"))
 
     def module(self, spconv: Any) -> Any:
@@ -133,7 +137,7 @@ def _rates(layers: list[Layer]) -> None:
             best = fastest(scores, dense)
             gemm = 2 * _GEMM_SIDE**3 / scores[best].seconds
             print(
-                f"{_label('rate', layer):56} {rate / 1e9:4.0f} GFLOP/s, "
+                f"{_label('rate', layer):64} {rate / 1e9:4.0f} GFLOP/s, "
                 f"{rate / gemm:4.0%} of {best}'s GEMM at {gemm / 1e9:.0f}",
                 flush=True,
             )
@@ -172,6 +176,7 @@ def _interleaved(*runs: Callable[[], Any]) -> list[float]:
 
 def _label(group: str, layer: Layer) -> str:
     kind = "1x1" if layer.kernel == 1 else "subm" if layer.stride == 1 else "stride 2"
+    kind += " after a ReLU" * layer.rectified
     return (
         f"{group}: {layer.scan[:5]} {layer.voxel_size} m, {layer.channels} ch, {kind}, {layer.mode}"
     )
@@ -187,9 +192,13 @@ def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
     )
     layers = [Layer(scan, *shape, *rest) for shape in shapes for rest in product((1, 2), modes)]
     layers += [Layer(scan, 0.2, width, 1, mode, 1) for width in (3, 66, 128) for mode in modes]
+    rates = [
+        Layer(scan, *shape, mode=mode, rectified=rectified)
+        for rectified, shape, mode in product((False, True), wide, modes)
+    ]
     groups = {
         "layer": (_layers, layers),
-        "rate": (_rates, [Layer(scan, *shape, 1, mode) for shape in wide for mode in modes]),
+        "rate": (_rates, rates),
         "block": (_blocks, [Layer(scan, *shape) for shape in narrow + wide]),
     }
     for group, (run, cells) in groups.items():

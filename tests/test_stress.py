@@ -22,7 +22,7 @@ def test_100_000_steps_with_changing_row_counts_neither_recompile_nor_leak():
         return tracemalloc.get_traced_memory()[0]
 
     train(5000)
-    with install_recorder("numba:compile") as compilations:
+    with install_recorder("numba:run_pass") as compilations:
         train(85_000)
         tracemalloc.start()  # It sees the kernels' scratch too, but slows each step.
         early, late = train(1000), train(9000)

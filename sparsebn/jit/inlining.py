@@ -62,17 +62,22 @@ class _ConstantTuple:
 
 def forget_changed_helpers() -> None:
     """Call this before compiling, or code that a notebook has since reloaded would be linked in."""
-    for digest, names in _known.items():
-        if fingerprint(*names) != digest:
-            _lowered.cache_clear()
-    _known.clear()
-    _known[fingerprint(*DEFINITIONS)] = tuple(DEFINITIONS)
+    if any(fingerprint(*names) != digest for digest, names in _known.items()):
+        _lowered.cache_clear()
+        _known.clear()
+    if tuple(DEFINITIONS) not in _known.values():
+        _known.clear()
+        _known[fingerprint(*DEFINITIONS)] = tuple(DEFINITIONS)
 
 
-class _ForLinking(JITCodeLibrary):  # type: ignore[misc]
+class WholeLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """Optimized only once all its functions have been linked."""
+
     def _optimize_functions(self, module: Any) -> None:
         pass
 
+
+class _ForLinking(WholeLibrary):
     def _optimize_final_module(self) -> None:
         pass
 
@@ -80,11 +85,18 @@ class _ForLinking(JITCodeLibrary):  # type: ignore[misc]
         self._finalized = True
 
 
+def lower(function: Any, arguments: Any, result: Any, library: Any, **options: bool) -> Any:
+    """Compile into `library`, without reference counting. Division by zero follows IEEE."""
+    flags = compiler.Flags()
+    flags.nrt, flags.error_model, flags.no_cfunc_wrapper = False, "numpy", True
+    for name, value in options.items():
+        setattr(flags, name, value)
+    typing, target = cpu_target.typing_context, cpu_target.target_context
+    return compiler.compile_extra(typing, target, function, arguments, result, flags, {}, library)
+
+
 @cache
 def _lowered(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    flags = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
-    flags.nrt, flags.error_model = False, "numpy"
-    typing, target = cpu_target.typing_context, cpu_target.target_context
-    library = _ForLinking(target.codegen(), function.__name__)
-    return compiler.compile_extra(typing, target, function, arguments, None, flags, {}, library)
+    library = _ForLinking(cpu_target.target_context.codegen(), function.__name__)
+    options = {"no_compile": True, "no_cpython_wrapper": True, "forceinline": True}
+    return lower(function, arguments, None, library, **options)

@@ -27,11 +27,9 @@ from numba.core.registry import cpu_target
 from sparsebn.jit import operands, outlines
 from sparsebn.jit.cache import read_entry, write_entry
 from sparsebn.jit.fingerprints import fingerprint
-from sparsebn.jit.inlining import as_constant, forget_changed_helpers
+from sparsebn.jit.inlining import WholeLibrary, as_constant, forget_changed_helpers, lower
 from sparsebn.jit.primitives import DEFINITIONS, define
 
-# No reference counting, and division by zero follows IEEE instead of raising.
-_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SETTINGS = (
     "BOUNDSCHECK",
     "DEBUG_JIT",
@@ -126,10 +124,9 @@ def _compiled(name: str, variant: Variant) -> Any:
     twin = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     twin.__qualname__ = name
     arguments = (*map(types.Omitted, constants), *arguments)
-    dispatcher = numba.njit(**_OPTIONS)(twin)
-    dispatcher.compile(arguments if result is None else result(*arguments))
-    (compiled,) = dispatcher.overloads.values()
-    return compiled
+    library = WholeLibrary(cpu_target.target_context.codegen(), name)
+    library.enable_object_caching()
+    return lower(twin, arguments, result, library, release_gil=True)
 
 
 def _saved(compiled: Any) -> bytes:

@@ -31,7 +31,7 @@ JOB = """
 import numpy as np, kernels
 from numba.core.event import install_recorder
 {before}
-with install_recorder("numba:compile") as compilations:
+with install_recorder("numba:run_pass") as compilations:
     result = kernels.kernel[()](np.array([5]))
 print(result, "compiled" if compilations.buffer else "loaded")
 """
@@ -59,7 +59,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def run_anew(function, key, *arguments):
-    with install_recorder("numba:compile") as compilations:
+    with install_recorder("numba:run_pass") as compilations:
         return Kernel(function)[key](*arguments), "compiled" if compilations.buffer else "loaded"
 
 
