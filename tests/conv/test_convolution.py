@@ -7,6 +7,7 @@ import pytest
 import sparsebn as sb
 from sparsebn.conv import pairing, panels, skipping
 from sparsebn.dtypes import numpy_dtype
+from tests.cpu.test_boundaries import fenced
 from tests.support import ROOT, assert_close, assert_same, draw, draw_cloud, f64, golden, run_python
 
 CASES = golden("paddle_conv")
@@ -261,6 +262,23 @@ def test_a_skipped_zero_hides_nothing_that_is_not_finite(spoilt, bad, skipped):
     assert all(skipped)
     for ours, exact in zip((y.values, x_grad.values, weight_grad), expected, strict=True):
         assert_same(ours, exact)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("channels", [(1, 1), (5, 19), (67, 70), (100, 130)], ids=str)
+def test_between_guard_pages(channels, at_end, skipped):
+    rng, sites = np.random.default_rng(0), [[0] * 77, range(77)]
+    for least in (-3, 0):
+        values, y_grad, weight = (
+            fenced(np.float32(rng.integers(-3, 4, shape).clip(least)), at_end)
+            for shape in [(77, channels[0]), (77, channels[1]), (3, *channels)]
+        )
+        x, options = sb.SparseCOO(sites, values), {"submanifold": True, "key": "map"}
+        y = sb.sparse_conv(x, weight, **options)
+        x_grad, weight_grad, _ = sb.sparse_conv_grad(x, y_grad, weight, **options)
+        expected = by_pairs(values, y_grad, weight, x.kmaps["map"])
+        for ours, exact in zip((y.values, x_grad.values, weight_grad), expected, strict=True):
+            assert_same(ours, exact)
 
 
 def test_a_weight_gradient_over_several_blocks():

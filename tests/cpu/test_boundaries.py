@@ -87,6 +87,13 @@ def run_between_guard_pages(dtypes):
                 sb.core.backward(x, y_grad, result.reserve_space, out=residual)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_every_length_of_a_ragged_end(dtype):
+    for run in range(17, 32):
+        x, out = (fenced(draw((2, 2, run), seed).astype(dtype), True) for seed in range(2))
+        check_exact(x, y_grad=x, out=out, data_layout="NCL")
+
+
 def test_guard_pages():
     run_between_guard_pages(["float16", "float32", "float64"])
 
