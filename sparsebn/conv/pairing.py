@@ -241,6 +241,7 @@ def _strided_routes(
     positions = np.indices(geometry.kernel).reshape(axes, -1).T
     # Wherever a tap lands at all, it is this far before the key of `(site + padding) // stride`.
     shifts = (positions * geometry.dilation // geometry.stride) @ pitches
+    # Each tap's positions, numbered through all the axes.
     lines = np.ascontiguousarray(positions + np.cumsum([0, *geometry.kernel[:-1]]))
     cursors, land = np.zeros((SHARES, taps + _GAP), np.int64), _land[*["int64"] * 4, "int32"]
     land = partial(land, crew, sites, order, settings, lines, shifts, cursors)
@@ -304,7 +305,10 @@ def _land_share(
 
 @inlined
 def _find_landings(sites: Keys, rows: Keys, settings: Keys, own: Keys) -> None:
-    """For each position along each axis, make a word with a bit for each row that it lands."""
+    """For each position along each axis, make a word with a bit for each row that it lands.
+
+    `own` holds each row's key before a tap's shift, two lists for this function, then the words.
+    """
     corners, quotients, remainders = own, own[_WORD_BITS:], own[2 * _WORD_BITS :]
     line = 3 * _WORD_BITS
     for bit in range(len(rows)):

@@ -77,10 +77,8 @@ def _blocks(rows: int, panels: int, threads: int) -> int:
     fewest = pieces(rows, _BLOCK_ROWS) or 1
     if threads == 1:
         return fewest
-    wanted, even = (
-        max(fewest, pieces(ITEMS_PER_THREAD * threads, panels)),
-        threads // gcd(threads, panels),
-    )
+    wanted = max(fewest, pieces(ITEMS_PER_THREAD * threads, panels))
+    even = threads // gcd(threads, panels)  # A multiple of this gives each thread as many items.
     return max(fewest, min(pieces(wanted, even) * even, rows // _MIN_BLOCK_ROWS))
 
 
@@ -137,6 +135,7 @@ def _convolve_block(
     factor = values_from(sums, (sizes.block_rows + 1) * width)
     first = item // sizes.panels * sizes.block_rows
     rows = min(sizes.block_rows, len(target_rows) - first)
+    # A skipping kernel lists rows by their numbers, since it needs their marks too.
     deepest, unit = (MARKS, 1) if sizes.skipping else (_DEPTH, sizes.source_channels)
     steps = sizes.source_step, sizes.target_step
 
