@@ -79,7 +79,7 @@ class Geometry(NamedTuple):
 def per_axis(value: PerAxis, role: str, axes: int, least: int) -> tuple[int, ...]:
     rule = f"1 or {axes} integers of at least {least}"
     try:
-        sizes = tuple(map(index, value if isinstance(value, list | tuple) else np.ravel(value)))
+        sizes = tuple(map(index, np.ravel(value)))
     except (TypeError, ValueError):
         raise TypeError(f"{role} is {value!r}, but must be {rule}") from None
     if len(sizes) not in (1, axes) or not all(least <= size < 2**31 for size in sizes):

@@ -17,6 +17,7 @@ from sparsebn.jit.access import (
     put,
     store,
     stream,
+    values_from,
 )
 from sparsebn.jit.calls import call
 from sparsebn.jit.compiler import Constant, Integers, Kernel, Matrix, Table
@@ -33,7 +34,6 @@ from sparsebn.jit.registers import (
     register_bytes,
     row_values,
     transpose_square,
-    values_from,
 )
 from sparsebn.jit.scratch import free, zeros
 from sparsebn.jit.searching import count_below, first_at_least

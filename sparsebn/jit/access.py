@@ -82,6 +82,12 @@ def request_line(site: Site, place: Any) -> None:
     site.call("llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(3), INT32(1))
 
 
+@primitive(lambda values, at: values)
+def values_from(site: Site, values: Any, at: Any) -> Any:
+    """The same memory, from a later position on."""
+    return _element(site, values, at)
+
+
 @primitive(lambda values: types.intp)
 def address(site: Site, values: Any) -> Any:
     return site.builder.ptrtoint(values, WORD)

@@ -62,10 +62,9 @@ class _ConstantTuple:
 
 def forget_changed_helpers() -> None:
     """Call this before compiling, or code that a notebook has since reloaded would be linked in."""
-    if any(fingerprint(*names) != digest for digest, names in _known.items()):
+    if changed := any(fingerprint(*names) != digest for digest, names in _known.items()):
         _lowered.cache_clear()
-        _known.clear()
-    if tuple(DEFINITIONS) not in _known.values():
+    if changed or tuple(DEFINITIONS) not in _known.values():
         _known.clear()
         _known[fingerprint(*DEFINITIONS)] = tuple(DEFINITIONS)
 

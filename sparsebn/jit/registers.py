@@ -26,12 +26,6 @@ def row_values(site: Site, matrix: Any, row: Any) -> Any:
     return builder.bitcast(start, BYTE_POINTER)
 
 
-@primitive(lambda values, at: values)
-def values_from(site: Site, values: Any, at: Any) -> Any:
-    """The same memory, from a later position on."""
-    return site.builder.gep(values, [site.builder.mul(at, WORD(BYTES[site.types[0].dtype]))])
-
-
 @primitive(lambda left, starts, step, right, sums, targets, sizes: types.none)
 def add_products(
     site: Site, left: Any, starts: Any, step: Any, right: Any, sums: Any, targets: Any, sizes: Any

@@ -257,7 +257,7 @@ class SparseConvolution(SparseModule):
             y.indices, y.spatial_shape = _as_rows(kmap.input_indices), list(kmap.shape[1:])
             return routes_of(kmap).reversed()
 
-        stride = (1,) if self.subm else self.stride
+        stride = 1 if self.subm else self.stride
         geometry = Geometry.checked(
             self.ndim, self.kernel_size, stride, self.padding, self.dilation, self.subm
         )
