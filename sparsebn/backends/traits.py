@@ -18,7 +18,7 @@ def traits(
     and one parameter for each channel. Of those, checks can tell only kinds apart. The kinds end
     with the rank of a channels-last image, or with 0.
     """
-    kind, rank, sizes, _ = outline(x)
+    kind, rank, sizes, _, _ = outline(x)
     if rank < 2:
         return None
     axis, last = axis % rank, not _is_packed(x, False)
@@ -42,9 +42,9 @@ def traits(
 
 @inlined
 def _is_packed(array: Unchecked, channels_last: bool) -> bool:
-    kind, rank, sizes, strides = outline(array)
-    packed, step = kind != FOREIGN and (kind & 1 == 1 or not channels_last), 1
-    for place in range(rank - 1 if kind & 1 else -1, -1, -1):
+    kind, rank, sizes, strides, step = outline(array)
+    packed: bool = kind != FOREIGN
+    for place in range(rank - 1, -1, -1):
         dimension = place % (rank - 1) + 1 if channels_last and place else place
         packed &= sizes[dimension] == 1 or strides[dimension] == step
         step *= sizes[dimension]
@@ -54,7 +54,7 @@ def _is_packed(array: Unchecked, channels_last: bool) -> bool:
 @inlined
 def _has_shape(array: Unchecked, rank: int, sizes: Any, first: int, channels_last: bool) -> bool:
     """Whether it is None, or is packed and has `rank` of the sizes, from the `first` on."""
-    kind, own_rank, own_sizes, _ = outline(array)
+    kind, own_rank, own_sizes, _, _ = outline(array)
     fits = own_rank == rank and _is_packed(array, channels_last)
     for dimension in range(rank if fits else 0):
         fits &= own_sizes[dimension] == sizes[first + dimension]

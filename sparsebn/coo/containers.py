@@ -1,10 +1,11 @@
 """The one way in which features are taken out of a container, and new ones put back."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from sparsebn.backends import is_tensor
-from sparsebn.coo.tensor import SparseCOO, same_indices
+from sparsebn.coo.tensor import SparseCOO, on_sites_of, same_indices
 
 
 class Container(NamedTuple):
@@ -37,7 +38,7 @@ def _require_same_sites(first: Any, second: Any, role: str) -> None:
 
 
 BARE = Container(lambda x: x, lambda x, features: features, None)
-SPARSE_COO = Container(lambda x: x.values, SparseCOO.with_values, lambda x: x.indices)
+SPARSE_COO = Container(attrgetter("values"), on_sites_of, attrgetter("indices"))
 
 
 def container_of(x: Any) -> Container:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from math import prod
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_DENSE_BYTES = 4 << 30
+
+Sparse = TypeVar("Sparse", bound="SparseCOO")
 
 
 class SparseCOO:
@@ -145,18 +147,14 @@ class SparseCOO:
         >>> x.with_values(2 * x.values).indices is x.indices
         True
         """
-        other = object.__new__(type(self))
-        other._values = rows = checks.checked_values(values)
-        other._shape, other._names = (
-            self._shape,
-            self._names if checked_flag(keep_names, "keep_names") else None,
-        )
+        rows = checks.checked_values(values)
+        other = on_sites_of(self, rows)
+        if not checked_flag(keep_names, "keep_names"):
+            other._names = None
         if rows.shape != self._values.shape:
             if len(rows) != self.nnz:
                 raise ValueError(f"values has {len(rows)} rows, but there are {self.nnz} sites")
             other._shape, other._names = (*self._shape[:-1], rows.shape[1]), None
-        other._indices, other._grid = self._indices, self._grid
-        other._kmaps, other._indices_dict = self._kmaps, self._indices_dict
         return other
 
     def astype(self, dtype: DTypeLike) -> Self:
@@ -485,6 +483,15 @@ class SparseCOO:
         details = "".join(f", {name}={value}" for name, value in extras.items() if value)
         dtype = dtype_name(self.dtype)
         return f"SparseCOO(shape={self._shape}, nnz={self.nnz}, dtype={dtype}{details})"
+
+
+def on_sites_of(x: Sparse, values: Array) -> Sparse:
+    """`x.with_values`, for values that are known to be like its own."""
+    other = object.__new__(type(x))
+    other._values, other._shape, other._names = values, x._shape, x._names
+    other._indices, other._grid = x._indices, x._grid
+    other._kmaps, other._indices_dict = x._kmaps, x._indices_dict
+    return other
 
 
 def checked_coo(x: Any, advice: str = "") -> SparseCOO:

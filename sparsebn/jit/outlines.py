@@ -19,7 +19,7 @@ Unchecked = NewType("Unchecked", object)
 """Any Python object."""
 
 ABSENT, FOREIGN = 0, -1
-"""The kinds of None, and of all but tensors with data and contiguous NumPy arrays."""
+"""The kinds of None, and of all but tensors with data and plain NumPy arrays."""
 
 
 class UncheckedType(types.Type):  # type: ignore[misc]
@@ -29,13 +29,13 @@ class UncheckedType(types.Type):  # type: ignore[misc]
 UNCHECKED = UncheckedType("Unchecked")
 
 _SIZES, _BYTE = WORD.as_pointer(), ir.IntType(8)
-_OUTLINE = ir.LiteralStructType([WORD, WORD, _SIZES, _SIZES])
+_OUTLINE = ir.LiteralStructType([WORD, WORD, _SIZES, _SIZES, WORD])
 _HEAD = ir.ArrayType(_BYTE, object.__basicsize__)
-_DESCRIPTOR = ir.LiteralStructType([_HEAD, BYTE_POINTER, INT32, INT32])
+_DESCRIPTOR = ir.LiteralStructType([_HEAD, BYTE_POINTER, INT32, INT32, WORD, WORD])
 _ARRAY = ir.LiteralStructType(
     [_HEAD, BYTE_POINTER, INT32, _SIZES, _SIZES, BYTE_POINTER, _DESCRIPTOR.as_pointer(), INT32]
 )
-_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
+_WRITEABLE = 0x400
 _DL_TENSOR = ir.LiteralStructType([BYTE_POINTER, INT32, INT32, INT32, INT32, _SIZES, _SIZES, WORD])
 _DL_READER = ir.FunctionType(INT32, [BYTE_POINTER, _DL_TENSOR.as_pointer()]).as_pointer()
 _DL_TABLE = ir.LiteralStructType([INT32, INT32, *[BYTE_POINTER] * 4, _DL_READER])
@@ -44,12 +44,14 @@ _DL_MAJOR_VERSION = 1
 register_model(UncheckedType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _OUTLINE))
 
 
-@primitive(lambda _: types.Tuple([types.intp] * 2 + [types.CPointer(types.intp)] * 2))
+@primitive(
+    lambda _: types.Tuple([types.intp] * 2 + [types.CPointer(types.intp)] * 2 + [types.intp])
+)
 def outline(site: Site, argument: Any) -> Any:
-    """(kind, rank, sizes, strides in elements). An array's strides are its sizes again.
+    """(kind, rank, sizes, strides, the stride from one element to the next in memory).
 
     Two arguments of one kind are of one library, dtype and device, and are alike in being
-    writeable. The kind is odd for a tensor.
+    writeable.
     """
     return argument
 
@@ -72,11 +74,11 @@ def _unbox(kind: UncheckedType, argument: Any, unboxer: Any) -> Any:
 
 
 def _outline_array(builder: Any, argument: Any, found: Any) -> None:
-    *_, rank, sizes, _, _, descriptor, flags = _fields(builder, argument, _ARRAY)
-    *_, letters, number = _fields(builder, descriptor, _DESCRIPTOR)  # The byte order is a letter.
-    with builder.if_then(cgutils.is_true(builder, builder.and_(flags, INT32(_CONTIGUOUS)))):
-        low = builder.or_(builder.shl(number, INT32(11)), builder.and_(flags, INT32(_WRITEABLE)))
-        _fill(builder, found, letters, low, rank, sizes, sizes)
+    *_, rank, sizes, strides, _, descriptor, flags = _fields(builder, argument, _ARRAY)
+    *_, letters, number, _, itemsize = _fields(builder, descriptor, _DESCRIPTOR)
+    low = builder.or_(builder.shl(number, INT32(11)), builder.and_(flags, INT32(_WRITEABLE)))
+    # The byte order is one of the letters.
+    _fill(builder, found, letters, low, rank, sizes, strides, itemsize)
 
 
 def _outline_tensor(unboxer: Any, argument: Any, found: Any) -> None:
@@ -105,7 +107,7 @@ def _outline_tensor(unboxer: Any, argument: Any, found: Any) -> None:
     data, device, index, rank, dtype, sizes, strides, _ = _fields(builder, tensor, _DL_TENSOR)
     require(cgutils.is_not_null(builder, data))
     place = builder.add(builder.shl(index, INT32(8)), builder.shl(device, INT32(1)))
-    _fill(builder, found, dtype, builder.or_(place, INT32(1)), rank, sizes, strides)
+    _fill(builder, found, dtype, builder.or_(place, INT32(1)), rank, sizes, strides, WORD(1))
     builder.branch(done)
     builder.position_at_end(done)
 
@@ -115,7 +117,7 @@ def _fields(builder: Any, address: Any, struct: Any) -> list[Any]:
     return [builder.extract_value(fields, index) for index in range(len(struct.elements))]
 
 
-def _fill(builder: Any, found: Any, high: Any, low: Any, rank: Any, *pointers: Any) -> None:
+def _fill(builder: Any, found: Any, high: Any, low: Any, rank: Any, *extent: Any) -> None:
     kind = builder.or_(builder.shl(builder.zext(high, WORD), WORD(31)), builder.zext(low, WORD))
-    fields = kind, builder.sext(rank, WORD), *pointers
+    fields = kind, builder.sext(rank, WORD), *extent
     builder.store(cgutils.make_anonymous_struct(builder, fields), found)

@@ -81,6 +81,17 @@ def test_channels_last_images_in_every_mix_of_formats(shape):
             assert y.is_contiguous() == ours(x).is_contiguous()
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 3, 1, 5), (1, 3, 2, 2, 3), (4, 16, 20, 20)])
+def test_channels_last_arrays_in_every_mix_of_formats(shape):
+    x, y_grad = draw(shape, axis=1), draw(shape, 1, axis=1)
+    formats = [np.ascontiguousarray, lambda a: np.moveaxis(np.moveaxis(a, 1, -1).copy(), -1, 1)]
+    for ours, theirs in list(product(formats, repeat=2)) * 2:
+        for residual in (None, theirs(y_grad), theirs(y_grad.astype(np.float64))):
+            options = {"y_grad": theirs(y_grad), "residual": residual, "data_layout": "NCHW"}
+            y = check_exact(ours(x), **options).y
+            assert y.flags.c_contiguous == ours(x).flags.c_contiguous
+
+
 def test_a_forward_mode_tangent_is_not_dropped():
     torch = pytest.importorskip("torch")
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):

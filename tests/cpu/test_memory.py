@@ -15,6 +15,16 @@ def test_spare_memory_is_capped():
     assert 150 << 20 < sum(map(len, memory._spares)) <= memory.MAX_SPARE_BYTES
 
 
+def test_an_output_that_outlives_numpy_prints_nothing():
+    code = """
+        import sys, numpy as np, sparsebn as sb
+        sys.stderr = sys.stdout
+        y = np.kept = sb.batch_norm(np.ones((1 << 20, 16), np.float32)).y
+        z = sb.batch_norm(y).y
+    """
+    assert run_python(code) == ""
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
 def test_spares_are_given_back_before_a_memory_error():
     code = """

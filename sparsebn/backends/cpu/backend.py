@@ -93,16 +93,17 @@ class NumpyBackend(NumpyArrays, CpuBackend):
     thread_limit = staticmethod(thread_limit)
 
     def pack(self, array: Array) -> Array:
-        packed = self.empty_like(array, array.dtype)
+        packed = _row_major_like(array, array.dtype)
         if not (array.dtype.isnative and self.pack_quickly(array, array.strides, packed)):
             packed[...] = array
         return packed
 
     def empty_like(self, array: Array, dtype: Any) -> Array:
-        dtype = dtype if dtype.isnative else dtype.newbyteorder()
-        if array.nbytes < MIN_PLACED_BYTES:
-            return np.empty(array.shape, dtype)
-        return placed_beside(array, dtype)
+        rank = array.ndim
+        if rank < 4 or array.flags.c_contiguous:
+            return _row_major_like(array, dtype)
+        pixels = _row_major_like(array.transpose(0, *range(2, rank), 1), dtype)  # Channels last.
+        return pixels.transpose(0, -1, *range(1, rank - 1))
 
     def converted(self, array: Array, precision: Precision) -> Array | None:
         """A packed array of floats in another precision, or None if that may not hold them."""
@@ -111,6 +112,13 @@ class NumpyBackend(NumpyArrays, CpuBackend):
         kernel = convert[walker_for(layout), array.dtype, target.dtype]
         kernel(self.crew(array.size), layout, array, target, precision.largest, excess)
         return None if excess[0, 0] else target
+
+
+def _row_major_like(array: Array, dtype: Any) -> Array:
+    dtype = dtype if dtype.isnative else dtype.newbyteorder()
+    if array.nbytes < MIN_PLACED_BYTES:
+        return np.empty(array.shape, dtype)
+    return placed_beside(array, dtype)
 
 
 def _rejected(table: Array) -> str:

@@ -10,6 +10,7 @@ import weakref
 from collections import deque
 from contextlib import suppress
 from functools import cache
+from sys import is_finalizing
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ MIN_SPARE_BYTES, MAX_SPARE_BYTES = 1 << 20, 384 << 20
 _PAGE, _MIN_RECLAIMABLE_BYTES = 4096, 32 << 20
 
 _spares: deque[NDArray[np.uint8]] = deque(maxlen=4)
+_loans: dict[int, tuple[weakref.ref[Any], NDArray[np.uint8]]] = {}
 
 
 def placed_beside(array: Array, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -74,27 +76,31 @@ def _lent(size: int) -> NDArray[np.uint8]:
     """A buffer whose block becomes a spare once no view of the buffer is left."""
     block = _take_spare(size)
     buffer = np.frombuffer(block.data, np.uint8, size)
-    weakref.finalize(buffer, _keep, block).atexit = False
+    loan = weakref.ref(buffer, _keep)  # `weakref.finalize` takes microseconds.
+    _loans[id(loan)] = loan, block
     return buffer
 
 
 def _take_spare(size: int) -> NDArray[np.uint8]:
-    with suppress(IndexError):  # Another thread was faster.
+    try:
         for _ in range(len(_spares)):
             block = _spares.pop()
             if size <= len(block) <= 2 * size:
                 return block
             _spares.appendleft(block)
-    # Row counts vary from step to step, and room that is never touched costs nothing.
-    with suppress(MemoryError):
+        # Row counts vary from step to step, and room that is never touched costs nothing.
         return np.empty(size + size // 8, np.uint8)
-    return _allocate(size)
+    except (IndexError, MemoryError):  # The first if another thread took the last spare.
+        return _allocate(size)
 
 
-def _keep(block: NDArray[np.uint8]) -> None:
+def _keep(loan: weakref.ref[Any]) -> None:
+    if is_finalizing():  # NumPy may be gone by now.
+        return
+    _, block = _loans.pop(id(loan))
     if len(block) >= _MIN_RECLAIMABLE_BYTES:  # The system may take it back when it is short.
         _advise(block.ctypes.data, len(block), "MADV_FREE")
     _spares.append(block)
-    with suppress(IndexError):
-        while sum(map(len, _spares.copy())) > MAX_SPARE_BYTES:
+    while sum(map(len, _spares.copy())) > MAX_SPARE_BYTES:
+        with suppress(IndexError):
             _spares.popleft()
