@@ -52,6 +52,7 @@ _GAP = 16  # Between the entries that two shares write often, so that they share
 _WORD_BITS = 64
 
 START, STOP, SOURCE_SIDE = range(3)
+_OTHER_SIDE = np.array([0, 0, 1])
 
 
 class Routes(NamedTuple):
@@ -72,7 +73,7 @@ class Routes(NamedTuple):
         return cls(np.array([rows, rows], np.int32), np.array([[0, count, 0]]), rows, rows)
 
     def reversed(self) -> Self:
-        return type(self)(self.places, self.spans ^ (0, 0, 1), self.target_rows, self.source_rows)
+        return type(self)(self.places, self.spans ^ _OTHER_SIDE, self.target_rows, self.source_rows)
 
     @property
     def pair_count(self) -> int:

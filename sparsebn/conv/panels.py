@@ -1,13 +1,14 @@
 """How both of a convolution's kernels cut up their work: rows in blocks, and channels in panels.
 
-Operands are contiguous float32 or float64 matrices of one dtype. A weight is a view
-[taps, source channels, target channels] of a contiguous array, with its axes in any order that
-leaves a channel axis last in memory.
+Operands are contiguous float32 or float64 matrices of one dtype, as arrays or as CPU tensors. A
+weight is a view [taps, source channels, target channels] of a contiguous array, with its axes in
+any order that leaves a channel axis last in memory.
 """
 
 from typing import Any, NamedTuple, Self
 
-from sparsebn.conv.finishing import Floats
+from sparsebn.backends import is_tensor
+from sparsebn.backends.interface import Array
 from sparsebn.conv.pairing import SOURCE_SIDE, START, STOP, Routes
 from sparsebn.conv.skipping import skipping_panels
 from sparsebn.jit import (
@@ -40,29 +41,26 @@ class Sizes(NamedTuple):
     panels: int
     skipping: int
     """1 if the products of the source's zeros are left out."""
-    block_rows: int = 0
 
     @classmethod
-    def of(cls, source: Floats, weight: Floats) -> Self:
-        _, source_channels, target_channels = weight.shape
-        skipping = skipping_panels(source, target_channels)
-        panels = skipping or pieces(target_channels, _PANEL)
-        return cls(source_channels, target_channels, *_steps(weight), panels, int(skipping > 0))
-
-    def in_blocks(self, rows: int, blocks: int) -> Self:
-        return self._replace(block_rows=max(1, pieces(rows, blocks)))
-
-
-def _steps(weight: Floats) -> tuple[int, int, int]:
-    """An axis of one element may have any stride, and counts as contiguous."""
-    axes = zip(weight.shape, weight.strides, strict=True)
-    tap, source, target = (stride // weight.itemsize if size > 1 else 1 for size, stride in axes)
-    return tap, source, target
+    def of(cls, source: Array, weight: Array) -> Self:
+        _, sources, targets = weight.shape
+        unit, (tap, down, across) = (
+            (1, weight.stride()) if is_tensor(weight) else (weight.itemsize, weight.strides)
+        )
+        # An axis of one element may have any stride, and counts as contiguous.
+        steps = (
+            tap // unit,
+            down // unit if sources > 1 else 1,
+            across // unit if targets > 1 else 1,
+        )
+        skipping = skipping_panels(source, targets)
+        return cls(sources, targets, *steps, skipping or pieces(targets, _PANEL), int(skipping > 0))
 
 
-def crew_of(routes: Routes, weight: Floats, threads: int) -> Crew:
+def crew_of(routes: Routes, sizes: Sizes, threads: int) -> Crew:
     # Opposite taps may share their places, so this is between half of the products and all.
-    products = routes.places.shape[1] * weight.shape[1] * max(weight.shape[2], LANES)
+    products = routes.places.shape[1] * sizes.source_channels * max(sizes.target_channels, LANES)
     return crew_for(products, threads if products >= _MIN_THREADED_PRODUCTS else 1)
 
 

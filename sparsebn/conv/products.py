@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from sparsebn.conv.finishing import Finish, Floats
+from sparsebn.backends.interface import Array
+from sparsebn.conv.finishing import Finish
 from sparsebn.conv.pairing import Routes
 from sparsebn.conv.panels import (
     ITEMS_PER_THREAD,
@@ -25,6 +26,7 @@ from sparsebn.conv.panels import (
 )
 from sparsebn.conv.skipping import unskippable
 from sparsebn.coo.sorting import Keys
+from sparsebn.dtypes import numpy_dtype
 from sparsebn.jit import (
     LANES,
     MARKS,
@@ -61,15 +63,19 @@ _MIN_BLOCK_ROWS = 128
 
 
 def convolve(
-    routes: Routes, source: Floats, weight: Floats, finish: Finish | None, out: Floats, threads: int
+    routes: Routes, source: Array, weight: Array, finish: Finish | None, out: Array, threads: int
 ) -> None:
     """Fill `out` with the finished sum of `source[row] @ weight[tap]` over the routes to a row."""
-    crew, rows = crew_of(routes, weight, threads), len(routes.target_rows)
-    sizes = Sizes.of(source, weight)
-    sizes = sizes.in_blocks(rows, _blocks(rows, sizes.panels, crew.threads))
-    finish = finish or Finish.plain(weight.shape[2], weight.dtype)
-    kernel = _convolve[weight.dtype.type, "int32", "int64", *[weight.dtype] * 4]
-    kernel(crew, sizes, *routes, source, weight, finish.address, finish.terms, finish.slope, out)
+    sizes, dtype, rows = Sizes.of(source, weight), numpy_dtype(out.dtype), len(routes.target_rows)
+    crew, finish = (
+        crew_of(routes, sizes, threads),
+        finish or Finish.plain(sizes.target_channels, dtype),
+    )
+    block_rows = pieces(rows, _blocks(rows, sizes.panels, crew.threads)) or 1
+    operands = source, weight, finish.address, finish.terms, finish.slope, out
+    _convolve[dtype.type, "int32", "int64", *[dtype] * 4](
+        crew, sizes, block_rows, *routes, *operands
+    )
 
 
 def _blocks(rows: int, panels: int, threads: int) -> int:
@@ -87,6 +93,7 @@ def _convolve(
     work: Constant[type],
     crew: Crew,
     sizes: Sizes,
+    block_rows: int,
     places: Matrix,
     spans: Matrix,
     source_rows: Integers,
@@ -99,15 +106,16 @@ def _convolve(
     out: Values,
 ) -> None:
     deepest = min(_DEPTH, sizes.source_channels)
-    floats = zeros(work, crew.threads, (sizes.block_rows + 1 + deepest) * widest_panel(sizes))
-    lists = zeros(np.int64, crew.threads * 2, sizes.block_rows + TILE_REACH)
+    floats = zeros(work, crew.threads, (block_rows + 1 + deepest) * widest_panel(sizes))
+    lists = zeros(np.int64, crew.threads * 2, block_rows + TILE_REACH)
     marks = zeros(np.int64, sizes.skipping * pieces(sizes.source_channels, MARKS), len(source_rows))
     if sizes.skipping:
         for_each_chunk(crew, SHARES, False, _mark_rows, (source, sizes.source_channels, marks))
-    items = pieces(len(target_rows), sizes.block_rows) * sizes.panels
+    items = pieces(len(target_rows), block_rows) * sizes.panels
     routes = places, spans, source_rows, target_rows
     operands = source, weight, finish, terms, slope, out
-    for_each_item(crew, items, _convolve_block, (sizes, routes, operands, (floats, lists, marks)))
+    arguments = sizes, block_rows, routes, operands, (floats, lists, marks)
+    for_each_item(crew, items, _convolve_block, arguments)
     free(floats)
     free(lists)
     free(marks)
@@ -126,15 +134,15 @@ def _mark_rows(share: int, source: Values, channels: int, marks: Keys) -> None:
 
 @inlined
 def _convolve_block(
-    item: int, worker: int, sizes: Sizes, routes: Any, operands: Any, scratch: Any
+    item: int, worker: int, sizes: Sizes, block_rows: int, routes: Any, operands: Any, scratch: Any
 ) -> None:
     (places, spans, source_rows, target_rows), (floats, lists, marks) = routes, scratch
     source, weight, finish, terms, slope, out = operands
     column, columns, width = panel_of(sizes, item % sizes.panels)
     sums, starts, ends = row_values(floats, worker), lists[2 * worker], lists[2 * worker + 1]
-    factor = values_from(sums, (sizes.block_rows + 1) * width)
-    first = item // sizes.panels * sizes.block_rows
-    rows = min(sizes.block_rows, len(target_rows) - first)
+    factor = values_from(sums, (block_rows + 1) * width)
+    first = item // sizes.panels * block_rows
+    rows = min(block_rows, len(target_rows) - first)
     # A skipping kernel lists rows by their numbers, since it needs their marks too.
     deepest, unit = (MARKS, 1) if sizes.skipping else (_DEPTH, sizes.source_channels)
     steps = sizes.source_step, sizes.target_step

@@ -7,15 +7,18 @@ sums fill enough registers to keep the multipliers busy, and where enough is ski
 
 from math import inf
 
-import numpy as np
-
-from sparsebn.conv.finishing import Floats
+from sparsebn.backends.interface import Array
+from sparsebn.coo.ranking import ones
 from sparsebn.jit import (
     LANES,
     MAX_MARKED_BYTES,
+    Kernel,
+    Values,
     Vector,
     inlined,
     lane_sum,
+    load,
+    marks_of,
     register_bytes,
 )
 
@@ -26,18 +29,28 @@ _MAX_DENSITY = 2 / 3
 _SAMPLED_ROWS = 32
 
 
-def skipping_panels(source: Floats, target_channels: int) -> int:
+def skipping_panels(source: Array, target_channels: int) -> int:
     """How many panels to skip zeros in, or 0 to multiply them. The threads have no say in it."""
+    rows, channels = source.shape
     vector_bytes, vectors = LANES * source.itemsize, -(-target_channels // LANES)
     panels = -(-vectors * vector_bytes // MAX_MARKED_BYTES)
     if (
-        source.shape[1] < _MIN_SOURCE_CHANNELS
+        channels < _MIN_SOURCE_CHANNELS
         or vectors // panels * vector_bytes < _MIN_PANEL_BYTES
         or register_bytes() != _MEASURED_REGISTER_BYTES
     ):
         return 0
-    sample = source[:: len(source) // _SAMPLED_ROWS + 1]
-    return panels if np.count_nonzero(sample) < _MAX_DENSITY * sample.size else 0
+    return panels if _has_many_zeros[source.dtype](source, rows, channels) else 0
+
+
+@Kernel
+def _has_many_zeros(source: Values, rows: int, channels: int) -> int:
+    found = sampled = 0
+    for row in range(0, rows, rows // _SAMPLED_ROWS + 1):
+        sampled += channels
+        for at in range(0, channels, LANES):
+            found += ones(marks_of(load(source, row * channels + at, channels - at)))
+    return found < _MAX_DENSITY * sampled
 
 
 @inlined

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsebn.conv.finishing import Floats
+from sparsebn.backends.interface import Array
 from sparsebn.conv.pairing import Routes
 from sparsebn.conv.panels import (
     ITEMS_PER_THREAD,
@@ -24,6 +24,7 @@ from sparsebn.conv.panels import (
 )
 from sparsebn.conv.skipping import unskippable
 from sparsebn.coo.sorting import Keys
+from sparsebn.dtypes import numpy_dtype
 from sparsebn.jit import (
     LANES,
     MARKS,
@@ -59,19 +60,17 @@ _MAX_PARTIAL_BYTES = 4 << 20
 _MIN_BAND, _MAX_BAND = 4 * TILE_ROWS, 64 * TILE_ROWS
 
 
-def weight_gradient(
-    routes: Routes, source: Floats, target: Floats, out: Floats, threads: int
-) -> None:
+def weight_gradient(routes: Routes, source: Array, target: Array, out: Array, threads: int) -> None:
     """Fill `out`, laid out as a weight, with each tap's sum of `outer(source[i], target[j])`."""
-    crew, rows, (taps, channels, _) = crew_of(routes, out, threads), len(target), out.shape
+    sizes, dtype, (taps, channels, _) = Sizes.of(source, out), numpy_dtype(out.dtype), out.shape
+    crew, rows = crew_of(routes, sizes, threads), len(routes.target_rows)
     # Each block has sums of its own, so the blocks must not depend on the threads. Bands may.
     blocks = max(1, min(rows // _BLOCK_ROWS, _MAX_PARTIAL_BYTES // out.nbytes))
     wanted = pieces(ITEMS_PER_THREAD * crew.threads, blocks * taps) if crew.threads > 1 else 1
     bands = max(min(wanted, channels // _MIN_BAND), pieces(channels, _MAX_BAND))
     band = pieces(channels, bands * TILE_ROWS) * TILE_ROWS
-    partials = out if blocks == 1 else np.empty((blocks, out.size), out.dtype)
-    kernel = _correlate[out.dtype.type, "int32", "int64", *[out.dtype] * 4]
-    sizes = Sizes.of(source, out).in_blocks(rows, blocks)
+    partials = out if blocks == 1 else np.empty((blocks, *out.shape), dtype)
+    kernel = _correlate[dtype.type, "int32", "int64", *[dtype] * 4]
     kernel(crew, sizes, blocks, band, *routes, source, target, partials, out)
 
 
@@ -98,7 +97,13 @@ def _correlate(
     lists = zeros(np.int64, crew.threads * 3, max(_BATCH, pitch))
     routes, operands = (places, spans, source_rows, target_rows), (source, target, partials)
     items = blocks * len(spans) * pieces(sizes.source_channels, band)
-    arguments = sizes, (band, pitch), routes, operands, (floats, lists)
+    arguments = (
+        sizes,
+        (pieces(len(target_rows), blocks), band, pitch),
+        routes,
+        operands,
+        (floats, lists),
+    )
     for_each_item(crew, items, _correlate_block, arguments)
     size = len(spans) * sizes.source_channels * sizes.target_channels
     if blocks > 1:
@@ -109,10 +114,10 @@ def _correlate(
 
 @inlined
 def _correlate_block(
-    item: int, worker: int, sizes: Sizes, banding: Any, routes: Any, operands: Any, scratch: Any
+    item: int, worker: int, sizes: Sizes, cuts: Any, routes: Any, operands: Any, scratch: Any
 ) -> None:
     places, spans, source_rows, target_rows = routes
-    (source, target, partials), (band, pitch), (floats, lists) = operands, banding, scratch
+    (source, target, partials), (block_rows, band, pitch), (floats, lists) = operands, cuts, scratch
     source_starts, target_starts = lists[3 * worker], lists[3 * worker + 1]
     left, marks = row_values(floats, worker), lists[3 * worker + 2]
     right = values_from(left, _BATCH * pitch)
@@ -120,7 +125,7 @@ def _correlate_block(
     item, channel = divmod(item, pieces(sizes.source_channels, band))
     (block, tap), channel = divmod(item, len(spans)), channel * band
     height, batch = min(band, sizes.source_channels - channel), MARKS if sizes.skipping else _BATCH
-    sources, targets = pairs_into(places, spans, tap, block * sizes.block_rows, sizes.block_rows)
+    sources, targets = pairs_into(places, spans, tap, block * block_rows, block_rows)
 
     clear(sums, band * pieces(sizes.target_channels, LANES) * LANES)
     for pair in range(0, len(sources), batch):

@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 
 from sparsebn.backends.cpu.memory import MIN_HUGE_BYTES, ask_for_huge_pages
+from sparsebn.backends.torch_arrays import TorchArrays
 from sparsebn.conv import products
-from sparsebn.conv.finishing import Finish, Floats
+from sparsebn.conv.finishing import Finish
 from sparsebn.conv.pairing import Routes
 from sparsebn.conv.weight_gradient import weight_gradient
 from sparsebn.dtypes import numpy_dtype
+
+_CPU = TorchArrays(torch.device("cpu"))
 
 
 def convolve(routes: Routes, features: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
@@ -32,23 +35,34 @@ def convolve_untracked(routes: Routes, features: Tensor, taps: Tensor, finish: F
     out = taps.new_empty(len(routes.target_rows), taps.shape[2])
     if out.nbytes >= MIN_HUGE_BYTES:
         ask_for_huge_pages(out.data_ptr(), out.nbytes)
-    operands = _packed(features, taps), _viewed(taps), finish, _viewed(out)
+    operands = _packed(features, taps), _CPU.adopt(taps, "weight"), finish, out
     products.convolve(routes, *operands, torch.get_num_threads())
     return out
 
 
 def finish_of(taps: Tensor, bias: Tensor | None) -> Finish:
-    offset = None if bias is None else _packed(bias, taps)
+    # Not `bias.numpy()`, after which PyTorch could never resize or free its memory.
+    offset: Any = None if bias is None else np.from_dlpack(_packed(bias, taps).detach())
     return Finish.plain(taps.shape[2], numpy_dtype(taps.dtype), offset)
 
 
-def _packed(tensor: Tensor, like: Tensor) -> Floats:
-    return _viewed(tensor.to(like.dtype).contiguous())
+def _correlate(routes: Routes, source: Tensor, target: Tensor, like: Tensor) -> Tensor:
+    """The weight's gradient, in the memory layout of the weight, so that autograd need not copy."""
+    if torch.is_grad_enabled():
+        return _recorded_correlate(routes, source, target, like.detach())
+    out = torch.empty_like(like)
+    if out.stride(1) != 1 and out.stride(2) != 1:
+        out = like.new_empty(like.shape)
+    weight_gradient(
+        routes, _packed(source, like), _packed(target, like), out, torch.get_num_threads()
+    )
+    return out
 
 
-def _viewed(tensor: Tensor) -> Floats:
-    """Not `tensor.numpy()`, after which PyTorch could never resize or free the memory."""
-    return np.from_dlpack(tensor.detach())  # type: ignore[return-value]
+def _packed(tensor: Tensor, like: Tensor) -> Any:
+    if tensor.dtype is not like.dtype:
+        tensor = tensor.to(like.dtype)
+    return _CPU.adopt(tensor.contiguous(), "features")
 
 
 class _Convolve(torch.autograd.Function):
@@ -70,24 +84,17 @@ class _Convolve(torch.autograd.Function):
         return (
             None,
             convolve(ctx.routes.reversed(), y_grad, taps.mT, None) if for_features else None,
-            _recorded_correlate(ctx.routes, features, y_grad, taps.detach()) if for_taps else None,
+            _correlate(ctx.routes, features, y_grad, taps) if for_taps else None,
             y_grad.sum(0) if for_bias else None,
         )
 
 
 class _Correlate(torch.autograd.Function):
-    """The weight's gradient, in the memory layout of the weight, so that autograd need not copy."""
-
     @staticmethod
     def forward(ctx: Any, routes: Routes, source: Tensor, target: Tensor, like: Tensor) -> Tensor:
         ctx.routes = routes
         ctx.save_for_backward(source, target)
-        out = torch.empty_like(like)
-        if out.stride(1) != 1 and out.stride(2) != 1:
-            out = like.new_empty(like.shape)
-        operands = _packed(source, like), _packed(target, like), _viewed(out)
-        weight_gradient(routes, *operands, torch.get_num_threads())
-        return out
+        return _correlate(routes, source, target, like)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -31,6 +31,8 @@ from sparsebn.torch_internals import has_global_hooks, is_called_plainly
 
 _VOXEL_COUNT = "max_num_voxels_during_training"
 
+_geometries: dict[str, Geometry] = {}
+
 
 class ConvAlgo(Enum):
     """spconv's choice of GPU algorithm. Layers accept any, and compute in the same way.
@@ -257,10 +259,7 @@ class SparseConvolution(SparseModule):
             y.indices, y.spatial_shape = _as_rows(kmap.input_indices), list(kmap.shape[1:])
             return routes_of(kmap).reversed()
 
-        stride = 1 if self.subm else self.stride
-        geometry = Geometry.checked(
-            self.ndim, self.kernel_size, stride, self.padding, self.dilation, self.subm
-        )
+        geometry = self._geometry()
         geometry.check_output(shape)
         cache = y.indice_dict, "indice_dict", self.indice_key
         kmap = map_for(indices, shape, geometry, *cache, torch.get_num_threads(), repeats=False)
@@ -270,6 +269,13 @@ class SparseConvolution(SparseModule):
             if self.record_voxel_count:
                 self.get_buffer(_VOXEL_COUNT).clamp_(min=len(y.indices))
         return routes_of(kmap)
+
+    def _geometry(self) -> Geometry:
+        stride = 1 if self.subm else self.stride
+        settings = self.ndim, self.kernel_size, stride, self.padding, self.dilation, self.subm
+        if (spelling := repr(settings)) not in _geometries:  # They are lists, and may be edited.
+            _geometries[spelling] = Geometry.checked(*settings)
+        return _geometries[spelling]
 
     def _map_to_invert(self, kmap: Any, indices: Indices, shape: tuple[int, ...]) -> KernelMap:
         entry = f"indice_dict[{self.indice_key!r}]"
