@@ -74,8 +74,12 @@ class Plan(ABC):
         residual: Array | None,
         y: Array,
         peers: Peers | None,
+        counter: Array | None,
     ) -> tuple[Array, Array]:
-        """Fill `y`, and give (table, report). Without an update, use the running statistics."""
+        """Fill `y`, and give (table, report). Without an update, use the running statistics.
+
+        A `counter` is an int64 scalar, to which each update adds 1.
+        """
         backend, parts = self.backend, None
         if update is not None:
             parts = backend.moments(x, layout, self.is_exact(epsilon))
@@ -85,6 +89,8 @@ class Plan(ABC):
         table, report = backend.finalize(
             layout[1], parts, parameters, epsilon, update, self.precision
         )
+        if counter is not None:
+            counter += 1
         self.normalize(x, layout, table, residual, y)
         return table, report
 

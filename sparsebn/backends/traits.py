@@ -11,12 +11,13 @@ def traits(
     axis: int,
     other: Unchecked,
     parameters: tuple[Unchecked, Unchecked, Unchecked, Unchecked],
+    counter: Unchecked,
 ) -> Any:
     """The arguments' kinds and x's layout, or None if any argument is irregular.
 
-    Regular ones are None, or are contiguous or channels-last images, with `other` laid out like x
-    and one parameter for each channel. Of those, checks can tell only kinds apart. The kinds end
-    with the rank of a channels-last image, or with 0.
+    Regular ones are None, or are contiguous or channels-last images, with `other` laid out like x,
+    one parameter for each channel and a scalar `counter`. Of those, checks can tell only kinds
+    apart. The kinds end with the rank of a channels-last image, or with 0.
     """
     kind, rank, sizes, _, _ = outline(x)
     if rank < 2:
@@ -30,6 +31,7 @@ def traits(
         inner *= sizes[dimension] if dimension > axis else 1
 
     regular = sizes[axis] > 0 and _has_shape(other, rank, sizes, 0, last)
+    regular &= _has_shape(counter, 0, sizes, 0, False)
     for vector in parameters:
         regular &= _has_shape(vector, 1, sizes, axis, False)
     mean, variance, scale, bias = parameters
@@ -37,7 +39,7 @@ def traits(
     if not regular:
         return None
     layout = (outer * inner, sizes[axis], 1) if last else (outer, sizes[axis], inner)
-    return (kind, outline(other)[0], *vectors, rank * last), layout
+    return (kind, outline(other)[0], *vectors, outline(counter)[0], rank * last), layout
 
 
 @inlined

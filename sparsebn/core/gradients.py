@@ -59,7 +59,7 @@ def backward(
         raise ValueError(
             f"the forward overwrote {name}, which its gradient needs: do not pass out={name}"
         )
-    kinds, layout = traits[()](x, reserve.axis, y_grad, _NO_PARAMETERS) or (None, None)
+    kinds, layout = traits[()](x, reserve.axis, y_grad, _NO_PARAMETERS, None) or (None, None)
     plan = _approved.get((kinds, signature := reserve.signature))
     backend = plan.backend if plan else backend_for(x)
     table = backend.adopt_table(reserve.table, "the forward's result")

@@ -38,14 +38,16 @@ def forward(
     peers: Peers | None = None,
     row_major: bool = False,
     roles: Roles = PADDLE,
+    counter: Any = None,
 ) -> tuple[Array, Array, Reserve]:
     """Normalize by the batch's statistics, or by the running ones if there is no update.
 
     Gives (y, report, reserve). `y` has x's axis order in memory, unless it must be `row_major`.
-    The report is the backend's own: `release` gives its rows to a caller.
+    The report is the backend's own: `release` gives its rows to a caller. A `counter` is a tensor
+    that counts the updates.
     """
     epsilon = checked_epsilon(epsilon, roles.epsilon)
-    kinds, layout = traits[()](x, axis, residual, parameters) or (None, None)
+    kinds, layout = traits[()](x, axis, residual, parameters, counter) or (None, None)
     call = kinds, update and update.in_place, activation
     approved = _approved.get(call)
     backend = approved[0].backend if approved else backend_for(x)
@@ -55,12 +57,14 @@ def forward(
     try:
         if approved and layout and out is None:
             (plan, order), y, training = approved, backend.empty_like(x, x.dtype), bool(update)
-            table, report = plan.forward(x, layout, parameters, epsilon, update, residual, y, peers)
+            table, report = plan.forward(
+                x, layout, parameters, epsilon, update, residual, y, peers, counter
+            )
             reserve = Reserve(plan.signature, table, x.shape, axis, layout, training, peers, order)
         else:
             inputs = Inputs(x, axis, row_major, roles)
             y, report, reserve = _check_and_run(
-                call, inputs, parameters, epsilon, update, activation, residual, out, peers
+                call, inputs, parameters, epsilon, update, activation, residual, out, peers, counter
             )
     except NegativeVarianceError as error:
         raise ValueError(f"{roles.variance} is negative in {error}") from None
@@ -81,6 +85,7 @@ def _check_and_run(
     residual: Any,
     out: Any,
     peers: Peers | None,
+    counter: Any,
 ) -> tuple[Array, Array, Reserve]:
     statistics = f"{inputs.roles.mean} and {inputs.roles.variance}"
     if (parameters[0] is None) != (parameters[1] is None):
@@ -100,14 +105,19 @@ def _check_and_run(
     signature = Signature(inputs.precision.name, *dtypes, activation)
     plan = backend.plan(signature)
 
-    if call[0] and out is None and (addend is residual or inputs.order):
+    counted = counter if call[0] and inputs.is_counter(counter) else None
+    if call[0] and out is None and counted is counter and (addend is residual or inputs.order):
         _approve(call, plan, inputs, vectors, parameters)
     running = zip(parameters[:2], vectors[:2], strict=True) if written else ()
     copies: list[Any] = [(given, copy) for given, copy in running if given is not copy]
     if update is not None and copies:
         update = update._replace(largest=min(precision_of(v.dtype).largest for v, _ in copies))
 
-    table, report = plan.forward(inputs.x, layout, vectors, epsilon, update, addend, y, peers)
+    table, report = plan.forward(
+        inputs.x, layout, vectors, epsilon, update, addend, y, peers, counted
+    )
+    if counted is not counter:
+        counter += 1
     for given, copy in copies:
         backend.adopt_target(given, "the running statistics")[...] = copy
     overwritten = next((name for name in shared if name in ("x", signature.kept)), None)
@@ -149,7 +159,7 @@ def restore(
         raise ValueError(f"the backward needs the forward's {roles.mean} and {roles.variance}")
     epsilon = None if epsilon is None else checked_epsilon(epsilon, roles.epsilon)
     parameters: Parameters = mean, spread, scale, None
-    kinds, layout = traits[()](x, axis, None, parameters) or (None, None)
+    kinds, layout = traits[()](x, axis, None, parameters, None) or (None, None)
     if layout and (approved := _approved.get((kinds, None, None))):
         (plan, order), shape = approved, x.shape
     else:

@@ -6,12 +6,12 @@ is brought into x's axis order, and so is every result.
 
 from typing import Any
 
-from sparsebn.backends import backend_for
+from sparsebn.backends import backend_for, is_tensor
 from sparsebn.backends.arrays import Overlap
 from sparsebn.backends.interface import Array, Order, Parameters, layout_of
 from sparsebn.backends.passes import Backend
 from sparsebn.core.arguments import PADDLE, Roles
-from sparsebn.dtypes import is_real, precision_of
+from sparsebn.dtypes import dtype_name, is_real, precision_of
 
 
 class Operands:
@@ -117,6 +117,14 @@ class Inputs(Operands):
                 f"{self.shape}, with {self.channels} channels, so it must be ({self.channels},)"
             )
         return self.backend.as_parameter(vector)
+
+    def is_counter(self, scalar: Any) -> bool:
+        """Whether a pass can add to this regular scalar."""
+        return (
+            is_tensor(scalar)
+            and dtype_name(scalar.dtype) == "int64"
+            and scalar.device == self.x.device
+        )
 
     def buffer_for(self, target: Array | None) -> Array:
         """Where a pass should write: the target itself if it can, or an array of our own."""

@@ -25,6 +25,7 @@ from sparsebn.jit.formats import LANES
 from sparsebn.jit.inlining import inlined
 from sparsebn.jit.launch import SHARES, for_each_chunk, for_each_item, share_of
 from sparsebn.jit.marks import MARKS, MAX_MARKED_BYTES, add_marked_products, mark_columns, marks_of
+from sparsebn.jit.native import words
 from sparsebn.jit.operands import Parameter, Values, views
 from sparsebn.jit.outlines import ABSENT, FOREIGN, Unchecked, outline
 from sparsebn.jit.registers import (
@@ -130,5 +131,6 @@ __all__ = [
     "values_from",
     "views",
     "where",
+    "words",
     "zeros",
 ]

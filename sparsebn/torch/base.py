@@ -119,17 +119,13 @@ def run_layer(
     elif training or parameters[0] is None:
         training, parameters = True, (None, None, parameters[2], parameters[3])
     settings = training, 0.0 if momentum is None else momentum, layer.eps, activation, peers
-    if steps is not None:
-        steps.add_(1)  # First, since a checkpoint's second forward is cut short in the norm.
     try:
         if momentum is None and steps is not None:
             y = _average(steps, x, parameters, residual, settings, on_gpus)
         else:
-            y = normalize(x, parameters, residual, settings, on_gpus)
-    except (TypeError, ValueError, RuntimeError, Warning) as error:
-        if steps is not None:
-            steps.sub_(1)
-        if isinstance(error, ValueError) and x.shape[1] != layer.num_features:
+            y = normalize(x, parameters, residual, settings, on_gpus, steps)
+    except ValueError as error:
+        if x.shape[1] != layer.num_features:
             error.args = (f"num_features is {layer.num_features}: {error}",)
         raise
     return y if container is BARE else container.replace(input, y)
@@ -146,15 +142,16 @@ def _average(
     """A training step that makes the running statistics the plain average of all batches'."""
     mean, variance, weight, bias = parameters
     if mean is None or variance is None:
-        return normalize(x, parameters, residual, settings, on_gpus)
+        return normalize(x, parameters, residual, settings, on_gpus, steps)
     if steps.is_cpu and not torch.compiler.is_compiling():
-        return normalize(x, parameters, residual, (True, 1 / int(steps), *settings[2:]), on_gpus)
+        settings = True, 1 / (int(steps) + 1), *settings[2:]
+        return normalize(x, parameters, residual, settings, on_gpus, steps)
 
     # Reading the count would make the host wait, and a captured graph would repeat its value.
-    latest = mean.clone(), variance.clone()
+    latest, settings = (mean.clone(), variance.clone()), (True, 1.0, *settings[2:])
     try:
-        return normalize(x, (*latest, weight, bias), residual, (True, 1.0, *settings[2:]), on_gpus)
+        return normalize(x, (*latest, weight, bias), residual, settings, on_gpus, steps)
     finally:
-        share = steps.to(mean.dtype).reciprocal()
+        share = steps.clamp(min=1).to(mean.dtype).reciprocal()  # A refused first batch leaves 0.
         mean.lerp_(latest[0], share)
         variance.lerp_(latest[1], share)

@@ -14,13 +14,17 @@ Settings = tuple[bool, float, float, Activation | None, Peers | None]
 
 
 def forward(
-    x: Tensor, parameters: Parameters, residual: Any, settings: Settings
+    x: Tensor,
+    parameters: Parameters,
+    residual: Any,
+    settings: Settings,
+    steps: Tensor | None = None,
 ) -> tuple[Any, Any, Reserve]:
     training, momentum, eps, activation, peers = settings
     update = pytorch_update(momentum) if training else None
     row_major = x.is_contiguous() or not is_channels_last(x)
     return core.forward(
-        x, 1, parameters, eps, update, activation, residual, None, peers, row_major, PYTORCH
+        x, 1, parameters, eps, update, activation, residual, None, peers, row_major, PYTORCH, steps
     )
 
 

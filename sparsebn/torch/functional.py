@@ -80,25 +80,40 @@ def batch_norm(
 
 
 def normalize(
-    x: Tensor, parameters: Parameters, residual: Any, settings: Settings, on_gpus: bool = True
+    x: Tensor,
+    parameters: Parameters,
+    residual: Any,
+    settings: Settings,
+    on_gpus: bool = True,
+    steps: Tensor | None = None,
 ) -> Any:
-    """Run the route that suits this call. `on_gpus` is whether our kernels are the choice there."""
+    """Run the route that suits this call, and add 1 to `steps` unless the call is refused.
+
+    `on_gpus` is whether our kernels are the choice there.
+    """
     if not (x.is_cpu or (on_gpus and _has_kernels(x.device))):
-        return fallback.batch_norm(x, parameters, residual, settings)
-    if is_compiling():
+        route: Any = fallback
+    elif is_compiling():
         route = fallback if is_exporting() else operators
     elif type(x) not in _PLAIN_TENSORS or is_transformed():
         route = fallback
     elif dispatch_modes():  # A mode that watches operators must see this one.
         route = operators
     else:
-        try:
-            return eager.forward(x, parameters, residual, settings)[0]
+        try:  # The kernels count too, since `steps.add_(1)` is a tenth of a small step.
+            return eager.forward(x, parameters, residual, settings, steps)[0]
         except ValueError:  # The core needs channels, but PyTorch takes input without any.
             if not _has_no_channels(x, parameters):
                 raise
             route = fallback
-    return route.batch_norm(x, parameters, residual, settings)
+    if steps is None:
+        return route.batch_norm(x, parameters, residual, settings)
+    steps.add_(1)  # First, since a checkpoint's second forward is cut short in the norm.
+    try:
+        return route.batch_norm(x, parameters, residual, settings)
+    except (TypeError, ValueError, RuntimeError, Warning):
+        steps.sub_(1)
+        raise
 
 
 def _has_no_channels(x: Tensor, parameters: Parameters) -> bool:

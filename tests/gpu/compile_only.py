@@ -111,6 +111,15 @@ def main(target, extent="all"):
     assert launched[:2] == ["from_running", "normalize"]
     assert len(launched) == 5
 
+    from sparsebn.torch import BatchNorm  # Only now does it find the absent GPU's backend.
+
+    layer, x = BatchNorm(64), torch.empty(CASES[0].shape, dtype=CASES[0].dtype)
+    layer(x, activation="relu")
+    variants.clear()
+    layer(x, activation="relu")
+    assert not variants, "a step after the first compiled, which a graph's capture would not allow"
+    assert layer.num_batches_tracked == 0, "the count took a launch of its own"
+
     if extent == "all":
         compile_the_rest(variants)
     print("all costs hold")

@@ -70,3 +70,14 @@ def test_numpy_operands_may_go_with_a_tensor():
     sb.batch_norm(x, scale=np.full(3, 2), residual=residual, out=out)
     wide = sb.batch_norm(x.numpy(), scale=[2] * 3, residual=residual, out=np.empty((9, 3)))
     assert_same(out, wide.y)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_batch_whose_warning_is_an_error_is_not_counted():
+    from sparsebn.torch import BatchNorm
+
+    layer, x = BatchNorm(3), torch.randn(9, 3)
+    layer(x), layer(x)
+    with pytest.raises(Warning, match="NaN"):
+        layer(x * torch.nan)
+    assert layer.num_batches_tracked == 2

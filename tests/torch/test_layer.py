@@ -1,6 +1,7 @@
 import copy
 import inspect
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -293,6 +294,29 @@ def test_a_refused_call_changes_no_state(device):
         with pytest.raises((ValueError, TypeError), match=message):
             call()
     assert layer.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize("counter", [5, [5], np.int32(5), 5.0], ids=repr)
+def test_every_batch_is_counted_once_on_every_path(device, counter, momentum):
+    layer, x = BatchNorm(4, momentum=momentum, device=device), torch.randn(50, 4, device=device)
+    layer.num_batches_tracked = torch.tensor(counter, device=device)
+    # Regular, strided, empty, beyond float32's sums, and beyond its coefficients.
+    batches = [x, x, x[::2], x[:0], x * 1e19, x + 1e31, x]
+    for count, batch in enumerate(batches, 6):
+        with warnings.catch_warnings(action="ignore"):
+            layer(batch)
+        assert layer.num_batches_tracked.item() == count
+    layer.eval()(x)
+    assert layer.num_batches_tracked.item() == 5 + len(batches)
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_refused_first_batch_leaves_the_statistics_as_they_were(device, momentum):
+    layer = BatchNorm(3, momentum=momentum, device=device)
+    with pytest.raises(ValueError, match="has shape"):
+        layer(torch.ones(2, 3, device=device), torch.ones(5, 3, device=device))
+    assert [buffer.tolist() for buffer in layer.buffers()] == [[0] * 3, [1] * 3, 0]
 
 
 def test_vmap_and_forward_mode():

@@ -9,7 +9,7 @@ import numpy as np
 from sparsebn.backends.cpu.finalize import Parameters, Settings
 from sparsebn.backends.interface import Layout
 from sparsebn.backends.tables import SUM_ROWS
-from sparsebn.jit import Crew, Kernel, Matrix, Table, Values, call, free, zeros
+from sparsebn.jit import Crew, Kernel, Matrix, Table, Values, address, call, free, words, zeros
 
 FROM_THE_START, FROM_THE_LAST_PASS = 1, 2
 
@@ -28,6 +28,7 @@ def forward(
     residual: Values,
     y: Values,
     parameters: Parameters,
+    counter: Values,
     table: Table,
     report: Matrix,
     epsilon: float,
@@ -43,6 +44,8 @@ def forward(
         finalize, table, 1, parameters, table, report, epsilon, update, 0
     ):
         return FROM_THE_START
+    if address(counter):
+        words(address(counter))[0] += 1
     return FROM_THE_LAST_PASS if call(normalize, crew, layout, x, table, residual, y, slope) else 0
 
 

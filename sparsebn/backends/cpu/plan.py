@@ -56,11 +56,14 @@ class CpuPlan(Plan):
         residual: Array | None,
         y: Array,
         peers: Peers | None,
+        counter: Array | None,
     ) -> tuple[Array, Array]:
         outer, channels, inner = layout
         size = outer * channels * inner
         if peers is not None or size == 0 or (epsilon < MIN_FLOAT32_EPSILON and update):
-            return super().forward(x, layout, parameters, epsilon, update, residual, y, peers)
+            return super().forward(
+                x, layout, parameters, epsilon, update, residual, y, peers, counter
+            )
         driver, passes = self.forward_kernels(walker_for(layout), update is not None)
         table = np.empty((CPU_TABLE_ROWS, channels))
         report = np.empty((REPORT_ROWS, channels), self.precision.statistics)
@@ -73,6 +76,7 @@ class CpuPlan(Plan):
             residual,
             y,
             parameters,
+            counter,
             table,
             report,
             epsilon,
@@ -80,7 +84,9 @@ class CpuPlan(Plan):
             slope,
         )
         if left == drivers.FROM_THE_START:
-            return super().forward(x, layout, parameters, epsilon, update, residual, y, peers)
+            return super().forward(
+                x, layout, parameters, epsilon, update, residual, y, peers, counter
+            )
         if left == drivers.FROM_THE_LAST_PASS:
             self.normalize(x, layout, table, residual, y)
         return table, report
@@ -162,7 +168,7 @@ class CpuPlan(Plan):
             (from_batch if training else from_running).address(statistics),
             normalize.address(self.normalizing(walker, work)),
         )
-        return drivers.forward[*drivers.ANY * 3, statistics], passes
+        return drivers.forward[*drivers.ANY * 4, statistics], passes
 
     def _backward_kernels(
         self, walker: Walker, from_batch: bool, y_grad: Any, x_grad: Any

@@ -18,6 +18,7 @@ def from_batch(
     running_variance: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
+    counter: tl.tensor,
     part_count: tl.int64,
     channels: tl.int64,
     epsilon: tl.float64,
@@ -31,6 +32,8 @@ def from_batch(
     """Merge the parts, guard, and update the running statistics."""
     own = own_channels(channels, block)
     count, pivot, offset, variance = _merge(parts, part_count, own, block)
+    if counter is not None:  # Atomic, so that only one of the program's threads adds.
+        tl.atomic_add(counter, 1, tl.program_id(0) == 0, sem="relaxed")
 
     mean_out, variance_out = pivot + offset, variance
     if unbiased:

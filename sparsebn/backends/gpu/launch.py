@@ -31,6 +31,7 @@ _POINTERS = {
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
     torch.float64: "*fp64",
+    torch.int64: "*i64",
 }
 _NUMBERS = {tl.int64: "i64", tl.float64: "fp64"}
 _ALIGNMENT = 16

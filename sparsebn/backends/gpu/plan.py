@@ -55,17 +55,22 @@ class GpuPlan(Plan):
         residual: Array | None,
         y: Array,
         peers: Peers | None,
+        counter: Array | None,
     ) -> tuple[Array, Array]:
         if peers is not None:
-            return super().forward(x, layout, parameters, epsilon, update, residual, y, peers)
-        steps, part_count = self.forward_steps(layout, dtypes_of(parameters), epsilon, update)
+            return super().forward(
+                x, layout, parameters, epsilon, update, residual, y, peers, counter
+            )
+        steps, part_count = self.forward_steps(
+            layout, dtypes_of(parameters), epsilon, update, counter is not None
+        )
         table, report = empty_tables(layout[1], self.statistics, x.device)
         tables, writing = (table, report, *parameters), (x, residual, y, table)
         if part_count is None:
             self.launch(steps, tables, writing)
         else:
             parts = table.new_empty(part_count * MOMENT_ROWS, layout[1])
-            self.launch(steps, (x, parts), (parts, *tables), writing)
+            self.launch(steps, (x, parts), (parts, *tables, counter), writing)
         return table, report
 
     def backward(
@@ -137,14 +142,19 @@ class GpuPlan(Plan):
 
     @lru_cache(_REMEMBERED)  # noqa: B019  # Plans last as long as the process.
     def forward_steps(
-        self, layout: Layout, parameters: Dtypes, epsilon: float, update: Update | None
+        self,
+        layout: Layout,
+        parameters: Dtypes,
+        epsilon: float,
+        update: Update | None,
+        counting: bool,
     ) -> tuple[list[Step], int | None]:
         """Also gives the number of parts, if the statistics are the batch's."""
         steps, part_count = [], None
         if update is not None:
             step, part_count = measuring(self.processors, layout, self.x, self.is_exact(epsilon))
             steps.append(step)
-        settings = parameters, epsilon, update, self.precision
+        settings = parameters, epsilon, update, self.precision, counting
         steps.append(finalizing(self.processors, layout[1], part_count, *settings))
         return [*steps, self._normalizing(layout)], part_count
 

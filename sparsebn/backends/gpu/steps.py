@@ -44,15 +44,16 @@ def finalizing(
     epsilon: float | None,
     update: Update | None,
     precision: Precision,
+    counting: bool = False,
 ) -> Step:
-    """For (parts, table, report, *parameters), or without parts for the rest."""
+    """For (table, report, *parameters). With parts, those come first and a counter comes last."""
     grid, block = share_channels(channels, processors, part_count is not None)
     dtypes = TABLE, statistics_of(precision), *parameters
     if part_count is None:
         form = form_of(from_running, dtypes, (epsilon is None, block))
         return Step(form, grid, (channels, epsilon or 0.0))
-    update = update or NO_UPDATE
-    form = form_of(from_batch, (TABLE, *dtypes), (update.unbiased, update.in_place, block))
+    update, counter = update or NO_UPDATE, torch.int64 if counting else None
+    form = form_of(from_batch, (TABLE, *dtypes, counter), (update.unbiased, update.in_place, block))
     settings = epsilon or 0.0, update.keep, update.take, _largest(update, parameters, precision)
     return Step(form, grid, (part_count, channels, *settings))
 
