@@ -66,16 +66,14 @@ class TorchArrays:
         return vector if vector.is_contiguous() else vector.detach().contiguous()
 
     def needs_gradient(self, x: Array, scale: Any, bias: Any, residual: Any) -> bool:
-        # Under forward-mode AD, the record refuses a tangent that would otherwise be lost.
-        return is_transformed() or (
-            torch.is_grad_enabled()
-            and (
-                x.requires_grad
-                or getattr(scale, "requires_grad", False)
-                or getattr(bias, "requires_grad", False)
-                or getattr(residual, "requires_grad", False)
-            )
+        required = torch.is_grad_enabled() and (
+            x.requires_grad
+            or getattr(scale, "requires_grad", False)
+            or getattr(bias, "requires_grad", False)
+            or getattr(residual, "requires_grad", False)
         )
+        # Under forward-mode AD, the record refuses a tangent that would otherwise be lost.
+        return required or is_transformed()
 
     def release(self, array: Array) -> Array:
         return array

@@ -42,7 +42,8 @@ class GpuBackend(TorchArrays):
         update: Update | None,
         precision: Precision,
     ) -> tuple[Array, Array]:
-        table, report = empty_tables(channels, statistics_of(precision), self.device)
+        beside = torch.empty(0, device=self.device)
+        table, report = empty_tables(beside, channels, statistics_of(precision))
         tensors: Tensors = table, report, *parameters
         part_count = None
         if parts is not None:

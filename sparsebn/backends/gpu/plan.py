@@ -64,7 +64,7 @@ class GpuPlan(Plan):
         steps, part_count = self.forward_steps(
             layout, dtypes_of(parameters), epsilon, update, counter is not None
         )
-        table, report = empty_tables(layout[1], self.statistics, x.device)
+        table, report = empty_tables(x, layout[1], self.statistics)
         tables, writing = (table, report, *parameters), (x, residual, y, table)
         if part_count is None:
             self.launch(steps, tables, writing)

@@ -21,10 +21,10 @@ def statistics_of(precision: Precision) -> torch.dtype:
 
 
 def empty_tables(
-    channels: int, statistics: torch.dtype, device: torch.device
+    beside: torch.Tensor, channels: int, statistics: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The table and the report, which `finalizing` fills."""
-    table = torch.empty(GPU_TABLE_ROWS, channels, dtype=TABLE, device=device)
+    table = beside.new_empty(GPU_TABLE_ROWS, channels, dtype=TABLE)
     return table, table.new_empty(REPORT_ROWS, channels, dtype=statistics)
 
 
