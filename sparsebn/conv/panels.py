@@ -45,17 +45,17 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, source: Array, weight: Array) -> Self:
         _, sources, targets = weight.shape
-        unit, (tap, down, across) = (
-            (1, weight.stride()) if is_tensor(weight) else (weight.itemsize, weight.strides)
-        )
+        strides = _strides_in_elements(weight)
         # An axis of one element may have any stride, and counts as contiguous.
-        steps = (
-            tap // unit,
-            down // unit if sources > 1 else 1,
-            across // unit if targets > 1 else 1,
-        )
+        steps = strides[0], strides[1] if sources > 1 else 1, strides[2] if targets > 1 else 1
         skipping = skipping_panels(source, targets)
-        return cls(sources, targets, *steps, skipping or pieces(targets, _PANEL), int(skipping > 0))
+        # One more vector joins a panel, since another panel would read every source row again.
+        panels = skipping or pieces(targets - LANES, _PANEL) or 1
+        return cls(sources, targets, *steps, panels, int(skipping > 0))
+
+
+def _strides_in_elements(weight: Array) -> Any:
+    return weight.stride() if is_tensor(weight) else [s // weight.itemsize for s in weight.strides]
 
 
 def crew_of(routes: Routes, sizes: Sizes, threads: int) -> Crew:

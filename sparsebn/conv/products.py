@@ -67,15 +67,12 @@ def convolve(
 ) -> None:
     """Fill `out` with the finished sum of `source[row] @ weight[tap]` over the routes to a row."""
     sizes, dtype, rows = Sizes.of(source, weight), numpy_dtype(out.dtype), len(routes.target_rows)
-    crew, finish = (
-        crew_of(routes, sizes, threads),
-        finish or Finish.plain(sizes.target_channels, dtype),
-    )
+    crew = crew_of(routes, sizes, threads)
     block_rows = pieces(rows, _blocks(rows, sizes.panels, crew.threads)) or 1
+    finish = finish or Finish.plain(sizes.target_channels, dtype)
     operands = source, weight, finish.address, finish.terms, finish.slope, out
-    _convolve[dtype.type, "int32", "int64", *[dtype] * 4](
-        crew, sizes, block_rows, *routes, *operands
-    )
+    kernel = _convolve[dtype.type, "int32", "int64", *[dtype] * 4]
+    kernel(crew, sizes, block_rows, *routes, *operands)
 
 
 def _blocks(rows: int, panels: int, threads: int) -> int:

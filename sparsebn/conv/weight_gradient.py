@@ -97,14 +97,8 @@ def _correlate(
     lists = zeros(np.int64, crew.threads * 3, max(_BATCH, pitch))
     routes, operands = (places, spans, source_rows, target_rows), (source, target, partials)
     items = blocks * len(spans) * pieces(sizes.source_channels, band)
-    arguments = (
-        sizes,
-        (pieces(len(target_rows), blocks), band, pitch),
-        routes,
-        operands,
-        (floats, lists),
-    )
-    for_each_item(crew, items, _correlate_block, arguments)
+    cuts = pieces(len(target_rows), blocks), band, pitch
+    for_each_item(crew, items, _correlate_block, (sizes, cuts, routes, operands, (floats, lists)))
     size = len(spans) * sizes.source_channels * sizes.target_channels
     if blocks > 1:
         for_each_chunk(crew, SHARES, False, _add_blocks, (partials, blocks, size, out))

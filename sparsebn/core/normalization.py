@@ -106,7 +106,9 @@ def _check_and_run(
     plan = backend.plan(signature)
 
     counted = counter if call[0] and inputs.is_counter(counter) else None
-    if call[0] and out is None and counted is counter and (addend is residual or inputs.order):
+    regular = call[0] and out is None and counted is counter
+    # A regular residual needed no change, unless it was to its byte order or library.
+    if regular and (addend is None or addend.dtype is residual.dtype):
         _approve(call, plan, inputs, vectors, parameters)
     running = zip(parameters[:2], vectors[:2], strict=True) if written else ()
     copies: list[Any] = [(given, copy) for given, copy in running if given is not copy]

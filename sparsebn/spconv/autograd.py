@@ -53,9 +53,8 @@ def _correlate(routes: Routes, source: Tensor, target: Tensor, like: Tensor) -> 
     out = torch.empty_like(like)
     if out.stride(1) != 1 and out.stride(2) != 1:
         out = like.new_empty(like.shape)
-    weight_gradient(
-        routes, _packed(source, like), _packed(target, like), out, torch.get_num_threads()
-    )
+    operands = _packed(source, like), _packed(target, like), out
+    weight_gradient(routes, *operands, torch.get_num_threads())
     return out
 
 

@@ -92,6 +92,24 @@ def test_channels_last_arrays_in_every_mix_of_formats(shape):
             assert y.flags.c_contiguous == ours(x).flags.c_contiguous
 
 
+@pytest.mark.parametrize("role", ["x", "residual", "y_grad"])
+def test_channels_last_arrays_in_the_other_byte_order(role):
+    arrays = {
+        name: np.moveaxis(draw((2, 4, 5, 3), seed).astype(np.float32), -1, 1)
+        for seed, name in enumerate(["x", "residual", "y_grad"])
+    }
+
+    def step(x, residual, y_grad):
+        result = sb.batch_norm(x, data_layout="NCHW", residual=residual)
+        return result.y, sb.batch_norm_grad(x, y_grad, result).x_grad
+
+    expected = step(**arrays)
+    arrays[role] = arrays[role].astype(arrays[role].dtype.newbyteorder())
+    for _ in range(3):
+        for ours, theirs in zip(step(**arrays), expected, strict=True):
+            assert_same(ours, theirs)
+
+
 def test_a_forward_mode_tangent_is_not_dropped():
     torch = pytest.importorskip("torch")
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):

@@ -47,10 +47,8 @@ class GpuBackend(TorchArrays):
         tensors: Tensors = table, report, *parameters
         part_count = None
         if parts is not None:
-            tensors, part_count = (
-                (parts.contiguous(), *tensors, None),
-                parts.shape[0] // MOMENT_ROWS,
-            )
+            tensors = parts.contiguous(), *tensors, None
+            part_count = parts.shape[0] // MOMENT_ROWS
         settings = dtypes_of(parameters), epsilon, update, precision
         self.launch([finalizing(self.launch.processors, channels, part_count, *settings)], tensors)
         return table, report
