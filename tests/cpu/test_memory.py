@@ -17,8 +17,8 @@ def test_spare_memory_is_capped():
 
 def test_an_output_that_outlives_numpy_prints_nothing():
     code = """
-        import sys, numpy as np, sparsebn as sb
-        sys.stderr = sys.stdout
+        import os, numpy as np, sparsebn as sb
+        os.dup2(1, 2)  # Python puts sys.stderr back before it clears its modules.
         y = np.kept = sb.batch_norm(np.ones((1 << 20, 16), np.float32)).y
         z = sb.batch_norm(y).y
     """
