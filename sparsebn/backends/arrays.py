@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum
+from functools import lru_cache
 from typing import Any, Protocol
 
 from sparsebn.backends.interface import Array, Order
@@ -49,7 +50,7 @@ class Arrays(Protocol):
         """A packed copy."""
 
     def empty_like(self, array: Array, dtype: Any) -> Array:
-        """A new array laid out like a packed or regular one, with the dtype of an adopted one."""
+        """A new array laid out like one that is contiguous in some order of its axes."""
 
     def dtype_for(self, precision: Precision) -> Any: ...
 
@@ -58,9 +59,16 @@ class Arrays(Protocol):
     def overlap(self, first: Array, second: Array) -> Overlap: ...
 
 
+@lru_cache
 def order_by_strides(strides: tuple[int, ...]) -> Order:
     """The axis order in which an array with these strides is closest to contiguous."""
     if 0 in strides:  # A broadcast axis is nowhere in memory.
         return None
     order = tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
     return None if order == tuple(range(len(strides))) else order
+
+
+@lru_cache
+def inverse_of(order: tuple[int, ...]) -> tuple[int, ...]:
+    """The permutation that undoes this one."""
+    return tuple(map(order.index, range(len(order))))

@@ -8,7 +8,7 @@ from sparsebn.backends.cpu.cloud_plan import CloudPlan
 from sparsebn.backends.cpu.plan import CpuPlan
 from sparsebn.backends.interface import Array, Clouds, Reserve
 from sparsebn.backends.passes import Plan
-from sparsebn.backends.traits import traits
+from sparsebn.backends.traits import IRREGULAR, traits
 from sparsebn.core.arguments import PADDLE, Roles
 from sparsebn.core.operands import Operands
 from sparsebn.dtypes import PRECISIONS, dtype_name, precision_of
@@ -59,23 +59,33 @@ def backward(
         raise ValueError(
             f"the forward overwrote {name}, which its gradient needs: do not pass out={name}"
         )
-    kinds, layout = traits[()](x, reserve.axis, y_grad, _NO_PARAMETERS, None) or (None, None)
-    plan = _approved.get((kinds, signature := reserve.signature))
+    signature, axis, row_major = reserve.signature, reserve.axis, reserve.order is None
+    found = traits[()](x, axis, row_major, y_grad, _NO_PARAMETERS, None)
+    kinds, layout, permuted, pack_x, pack_y_grad = found or IRREGULAR
+    kept, pack_kept = reserve.kept, False
+    kept_kinds: Hashable = ()
+    if signature.kept:
+        found = traits[()](x, axis, row_major, kept, _NO_PARAMETERS, None)
+        kept_kinds, _, _, _, pack_kept = found or IRREGULAR
+    plan = _approved.get(call := (kinds, kept_kinds, signature))
     backend = plan.backend if plan else backend_for(x)
     table = backend.adopt_table(reserve.table, "the forward's result")
-    plain = out is None and layout == reserve.layout and not signature.kept
-    if plan and plain and x.shape == reserve.shape:
-        operands, kept, target = None, None, None
+    regular = out is None and layout == reserve.layout and kept_kinds is not None
+    order = backend.memory_order(x) if permuted else None
+    if plan and regular and x.shape == reserve.shape and order == reserve.order:
+        operands = target = None
+        x = backend.pack(x) if pack_x else x
+        y_grad = backend.pack(y_grad) if pack_y_grad else y_grad
+        kept = backend.pack(kept) if pack_kept else kept
     else:
-        given = x, y_grad
-        operands, plan = (
-            Operands(backend, reserve.shape, reserve.order, roles),
-            backend.plan(signature),
-        )
+        given: tuple[Any, ...] = x, y_grad, kept
+        plan = backend.plan(signature)
+        operands = Operands(backend, reserve.shape, reserve.order, roles)
         x, y_grad, kept, target = _checked(operands, x, y_grad, reserve, out)
-        # Regular arrays needed no change, unless it was to their byte order or library.
-        if plain and x.dtype is given[0].dtype and y_grad.dtype is given[1].dtype:
-            _approved[kinds, signature] = plan
+        # Regular arrays keep their dtype, unless their byte order or library had to change.
+        pairs = zip((x, y_grad, kept), given, strict=True)
+        if regular and all(ours is None or ours.dtype is theirs.dtype for ours, theirs in pairs):
+            _approved[call] = plan
 
     if reserve.clouds is not None:
         return _per_cloud(plan, reserve, reserve.clouds, table, x, y_grad)

@@ -9,7 +9,6 @@ from sparsebn.backends import backend_for
 from sparsebn.backends.interface import (
     Activation,
     Array,
-    Order,
     Parameters,
     Peers,
     Reserve,
@@ -17,12 +16,12 @@ from sparsebn.backends.interface import (
     Update,
 )
 from sparsebn.backends.passes import NegativeVarianceError, Plan
-from sparsebn.backends.traits import traits
+from sparsebn.backends.traits import IRREGULAR, traits
 from sparsebn.core.arguments import PADDLE, Roles, checked_epsilon
 from sparsebn.core.operands import Inputs
 from sparsebn.dtypes import dtype_name, precision_of
 
-_approved: dict[Hashable, tuple[Plan, Order]] = {}
+_approved: dict[Hashable, Plan] = {}
 """The plans for the kinds of regular arguments that have passed every check as they were."""
 
 
@@ -47,19 +46,22 @@ def forward(
     that counts the updates.
     """
     epsilon = checked_epsilon(epsilon, roles.epsilon)
-    kinds, layout = traits[()](x, axis, residual, parameters, counter) or (None, None)
+    found = traits[()](x, axis, row_major, residual, parameters, counter)
+    kinds, layout, permuted, pack_x, pack_residual = found or IRREGULAR
     call = kinds, update and update.in_place, activation
-    approved = _approved.get(call)
-    backend = approved[0].backend if approved else backend_for(x)
+    plan = _approved.get(call)
+    backend = plan.backend if plan else backend_for(x)
     recorded = backend.needs_gradient(x, parameters[2], parameters[3], residual)
     if out is not None and recorded:
         raise ValueError("out= would cut y off from autograd: leave it out, or use no_grad()")
     try:
-        if approved and layout and out is None:
-            (plan, order), y, training = approved, backend.empty_like(x, x.dtype), bool(update)
+        if plan and layout and out is None:
+            y = backend.pack(x) if pack_x else backend.empty_like(x, x.dtype)
+            addend = backend.pack(residual) if pack_residual else residual
             table, report = plan.forward(
-                x, layout, parameters, epsilon, update, residual, y, peers, counter
+                y if pack_x else x, layout, parameters, epsilon, update, addend, y, peers, counter
             )
+            order, training = backend.memory_order(x) if permuted else None, update is not None
             reserve = Reserve(plan.signature, table, x.shape, axis, layout, training, peers, order)
         else:
             inputs = Inputs(x, axis, row_major, roles)
@@ -130,9 +132,8 @@ def _check_and_run(
 
 def _approve(call: Any, plan: Plan, inputs: Inputs, vectors: Parameters, given: Parameters) -> None:
     """Remember regular arguments, unless one had to be copied for its dtype or byte order."""
-    if not inputs.copied and all(map(is_, vectors, given)):
-        rank = len(inputs.shape)
-        _approved[call] = plan, inputs.order and (0, *range(2, rank), 1)
+    if inputs.x.dtype is inputs.given.dtype and all(map(is_, vectors, given)):
+        _approved[call] = plan
 
 
 @cache
@@ -161,9 +162,9 @@ def restore(
         raise ValueError(f"the backward needs the forward's {roles.mean} and {roles.variance}")
     epsilon = None if epsilon is None else checked_epsilon(epsilon, roles.epsilon)
     parameters: Parameters = mean, spread, scale, None
-    kinds, layout = traits[()](x, axis, None, parameters, None) or (None, None)
-    if layout and (approved := _approved.get((kinds, None, None))):
-        (plan, order), shape = approved, x.shape
+    kinds, layout, permuted, _, _ = traits[()](x, axis, False, None, parameters, None) or IRREGULAR
+    if layout and (plan := _approved.get((kinds, None, None))):
+        shape, order = x.shape, backend.memory_order(x) if permuted else None
     else:
         inputs, given = Inputs(x, axis, roles=roles), parameters
         parameters = inputs.parameters(given)

@@ -7,7 +7,7 @@ is brought into x's axis order, and so is every result.
 from typing import Any
 
 from sparsebn.backends import backend_for, is_tensor
-from sparsebn.backends.arrays import Overlap
+from sparsebn.backends.arrays import Overlap, inverse_of
 from sparsebn.backends.interface import Array, Order, Parameters, layout_of
 from sparsebn.backends.passes import Backend
 from sparsebn.core.arguments import PADDLE, Roles
@@ -54,7 +54,7 @@ class Operands:
             return given
         if self.order is None:
             return buffer
-        return self.backend.permute(buffer, tuple(map(self.order.index, range(len(self.order)))))
+        return self.backend.permute(buffer, inverse_of(self.order))
 
     def _checked(self, array: Array, role: str) -> Array:
         precision_of(array.dtype, role)

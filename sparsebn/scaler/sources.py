@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsebn.backends import NUMPY, is_tensor
+from sparsebn.backends import is_tensor
+from sparsebn.backends.cpu.memory import row_major_like
 from sparsebn.clouds import fields
 from sparsebn.clouds.cloud import PointCloud
 from sparsebn.clouds.readers.columns import axes_among
@@ -110,7 +111,7 @@ class _ColumnSource(Source):
         # One buffer for each dtype can be reused from call to call, where many small ones cannot.
         column = self.numbers(names[0])
         spares = {
-            kind: iter(NUMPY.empty_like(np.broadcast_to(column, (count, len(column))), kind))
+            kind: iter(row_major_like(np.broadcast_to(column, (count, len(column))), kind))
             for kind, count in Counter(dtypes).items()
         }
         columns = {name: next(spares[kind]) for name, kind in zip(names, dtypes, strict=True)}
@@ -196,7 +197,7 @@ class _MatrixSource(Source):
     def replaced(self, names: Names, fill: Fill, dtype: ResultDtype) -> Any:
         values, result_dtype = self._values, dtype(slice(None), _float_dtype(self._values))
         by_column = self._is_stored_by_column()
-        result = NUMPY.empty_like(values.T if by_column else values, result_dtype)
+        result = row_major_like(values.T if by_column else values, result_dtype)
         result = result.T if by_column else result
         if len(names) < self.width:
             self._copy_others(names, result)
@@ -205,7 +206,7 @@ class _MatrixSource(Source):
             if isinstance(part, slice):
                 fill(channels, block, result[:, part])
             else:
-                fill(channels, block, out := NUMPY.empty_like(block, result_dtype))
+                fill(channels, block, out := row_major_like(block, result_dtype))
                 result[:, part] = out
         return self._as_given(result)
 

@@ -1,12 +1,12 @@
 """Checks are remembered for a kind of call, so none may pass for a call that only looks alike."""
 
-from itertools import product
-
 import numpy as np
 import pytest
 
 import sparsebn as sb
 from sparsebn import dense
+from sparsebn.core import gradients, normalization
+from sparsebn.core.operands import Operands
 from tests.support import assert_same, check_exact, draw
 
 
@@ -69,27 +69,75 @@ def test_tensors_whose_numbers_are_not_at_their_address():
             sb.batch_norm(wrong)
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 3, 1, 5), (1, 3, 2, 2, 3)])
-def test_channels_last_images_in_every_mix_of_formats(shape):
-    torch = pytest.importorskip("torch")
-    x, y_grad = torch.randn(2, *shape)
-    formats = [lambda t: t, lambda t: t.movedim(1, -1).contiguous().movedim(-1, 1)]
-    for ours, theirs in list(product(formats, repeat=2)) * 2:
-        for residual in (None, theirs(y_grad)):
-            options = {"y_grad": theirs(y_grad), "residual": residual, "data_layout": "NCHW"}
-            y = check_exact(ours(x), **options).y
-            assert y.is_contiguous() == ours(x).is_contiguous()
+class Forgetful(dict):
+    def __setitem__(self, key, value):
+        pass
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 3, 1, 5), (1, 3, 2, 2, 3), (4, 16, 20, 20)])
-def test_channels_last_arrays_in_every_mix_of_formats(shape):
-    x, y_grad = draw(shape, axis=1), draw(shape, 1, axis=1)
-    formats = [np.ascontiguousarray, lambda a: np.moveaxis(np.moveaxis(a, 1, -1).copy(), -1, 1)]
-    for ours, theirs in list(product(formats, repeat=2)) * 2:
-        for residual in (None, theirs(y_grad), theirs(y_grad.astype(np.float64))):
-            options = {"y_grad": theirs(y_grad), "residual": residual, "data_layout": "NCHW"}
-            y = check_exact(ours(x), **options).y
-            assert y.flags.c_contiguous == ours(x).flags.c_contiguous
+def laid_out_at_random(kind, numbers, rng):
+    """With its axes in any order, and perhaps with gaps along one of them."""
+    order = rng.permutation(numbers.ndim) if rng.random() < 0.6 else np.arange(numbers.ndim)
+    steps = np.where(np.arange(numbers.ndim) == rng.integers(2 * numbers.ndim), 2, 1)
+    spread = np.kron(numbers.transpose(order), np.ones(steps, numbers.dtype))
+    array = kind(np.ascontiguousarray(spread))[tuple(slice(None, None, step) for step in steps)]
+    return (getattr(array, "permute", None) or array.transpose)(*np.argsort(order).tolist())
+
+
+def strides_of(array):
+    strides = array.stride() if hasattr(array, "stride") else array.strides
+    return [stride for stride, size in zip(strides, array.shape, strict=True) if size > 1]
+
+
+@pytest.mark.parametrize(
+    "shape", [(9, 4), (1, 4), (9, 1), (3, 4, 5), (2, 3, 1, 5), (2, 2, 3, 2, 3)]
+)
+def test_any_strides_give_the_same_once_checks_are_remembered(kind, shape, monkeypatch):
+    rng = np.random.default_rng(0)
+
+    def step(x, y_grad, residual, data_layout):
+        options = {"residual": residual, "activation": "relu", "data_layout": data_layout}
+        result = check_exact(x, y_grad=y_grad, **options)
+        return result.y, *sb.batch_norm_grad(x, y_grad, result)[::3]
+
+    for _ in range(kind.many(40)):
+        seed, alike = rng.integers(1000), rng.random() < 0.5
+        x, y_grad, residual = (
+            laid_out_at_random(kind, draw(shape, n), np.random.default_rng(seed) if alike else rng)
+            for n in range(3)
+        )
+        call = x, y_grad, residual, rng.choice(["NHWC", "NCHW"])
+        with monkeypatch.context() as patch:
+            for module in (normalization, gradients):
+                patch.setattr(module, "_approved", Forgetful())
+            expected = step(*call)
+        for _ in range(2):
+            for ours, theirs in zip(step(*call), expected, strict=True):
+                assert_same(ours, theirs)
+                assert strides_of(ours) == strides_of(theirs)
+        assert_same(x, kind(draw(shape, 0)))
+
+
+def test_slices_and_transposes_are_checked_only_once(kind, monkeypatch):
+    wide = kind(draw((12, 8)))
+    calls = [(wide[:, :4], wide[:, 4:]), (wide.T, wide.T)]
+
+    def step(x, other):
+        sb.batch_norm_grad(x, other, sb.batch_norm(x, residual=other, activation="relu"))
+
+    for call in calls:
+        step(*call)
+    checks = []
+    monkeypatch.setattr(Operands, "__init__", lambda *arguments: checks.append(arguments))
+    for call in calls:
+        step(*call)
+    assert not checks
+
+
+@pytest.mark.parametrize("shape", [(3000, 8), (4, 16, 20, 20)])
+def test_large_outputs_keep_the_axis_order(shape):
+    x = np.moveaxis(draw(shape), -1, 1).T
+    for _ in range(2):
+        assert strides_of(check_exact(x, y_grad=x).y) == strides_of(x)
 
 
 @pytest.mark.parametrize("role", ["x", "residual", "y_grad"])

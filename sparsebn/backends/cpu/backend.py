@@ -7,9 +7,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from sparsebn.backends.arrays import inverse_of, order_by_strides
 from sparsebn.backends.cpu.copies import MIN_COPIED_ELEMENTS, convert, pack_matrix
 from sparsebn.backends.cpu.finalize import CPU_TABLE_ROWS, REJECTED, from_batch, from_running
-from sparsebn.backends.cpu.memory import MIN_PLACED_BYTES, placed_beside
+from sparsebn.backends.cpu.memory import row_major_like
 from sparsebn.backends.cpu.moments import measure
 from sparsebn.backends.cpu.plan import CpuPlan
 from sparsebn.backends.cpu.walk import walker_for
@@ -77,8 +78,8 @@ class CpuBackend:
         size = array.nbytes // array.itemsize
         if size < MIN_COPIED_ELEMENTS or len(strides) != 2 or 0 in strides:
             return False
-        (pitch, stride), misfits = np.divmod(strides, array.itemsize)
-        if misfits.any() or dtype_name(array.dtype) not in PRECISIONS:
+        (pitch, gap), (stride, other_gap) = (divmod(each, array.itemsize) for each in strides)
+        if gap or other_gap or dtype_name(array.dtype) not in PRECISIONS:
             return False
         arguments = self.crew(size), tuple(array.shape), (pitch, stride), array, packed
         pack_matrix[array.dtype, array.dtype](*arguments)
@@ -93,17 +94,15 @@ class NumpyBackend(NumpyArrays, CpuBackend):
     thread_limit = staticmethod(thread_limit)
 
     def pack(self, array: Array) -> Array:
-        packed = _row_major_like(array, array.dtype)
+        packed = row_major_like(array, array.dtype)
         if not (array.dtype.isnative and self.pack_quickly(array, array.strides, packed)):
             packed[...] = array
         return packed
 
     def empty_like(self, array: Array, dtype: Any) -> Array:
-        rank = array.ndim
-        if rank < 4 or array.flags.c_contiguous:
-            return _row_major_like(array, dtype)
-        pixels = _row_major_like(array.transpose(0, *range(2, rank), 1), dtype)  # Channels last.
-        return pixels.transpose(0, -1, *range(1, rank - 1))
+        if array.flags.c_contiguous or not (order := order_by_strides(array.strides)):
+            return row_major_like(array, dtype)
+        return row_major_like(array.transpose(order), dtype).transpose(inverse_of(order))
 
     def converted(self, array: Array, precision: Precision) -> Array | None:
         """A packed array of floats in another precision, or None if that may not hold them."""
@@ -112,13 +111,6 @@ class NumpyBackend(NumpyArrays, CpuBackend):
         kernel = convert[walker_for(layout), array.dtype, target.dtype]
         kernel(self.crew(array.size), layout, array, target, precision.largest, excess)
         return None if excess[0, 0] else target
-
-
-def _row_major_like(array: Array, dtype: Any) -> Array:
-    dtype = dtype if dtype.isnative else dtype.newbyteorder()
-    if array.nbytes < MIN_PLACED_BYTES:
-        return np.empty(array.shape, dtype)
-    return placed_beside(array, dtype)
 
 
 def _rejected(table: Array) -> str:

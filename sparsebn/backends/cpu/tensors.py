@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from sparsebn.backends.cpu.backend import CpuBackend
+from sparsebn.backends.cpu.copies import MIN_COPIED_ELEMENTS
 from sparsebn.backends.cpu.memory import MIN_HUGE_BYTES, ask_for_huge_pages
 from sparsebn.backends.interface import Array
 from sparsebn.backends.torch_arrays import TorchArrays
@@ -20,6 +21,8 @@ class CpuTensorBackend(TorchArrays, CpuBackend):
         return table if type(table) is np.ndarray else self.adopt(table, role).numpy(force=True)
 
     def pack(self, array: Array) -> Array:
+        if array.numel() < MIN_COPIED_ELEMENTS:
+            return super().pack(array)
         packed = _on_huge_pages(array.new_empty(array.shape))
         strides = tuple(stride * array.itemsize for stride in array.stride())
         return packed if self.pack_quickly(array, strides, packed) else packed.copy_(array.detach())
