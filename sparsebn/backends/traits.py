@@ -24,61 +24,67 @@ def traits(
     x must be `row_major`, it keeps its axis order. If that is permuted, neither may need packing.
     """
     kind, rank, sizes, strides, _ = outline(x)
-    if rank < 2:
+    if rank < 2 or not (_has_shape(other, rank, sizes) and _has_shape(counter, 0, sizes)):
         return None
-    axis, permuted = axis % rank, False
-    regular = _has_shape(other, rank, sizes, 0) and _has_shape(counter, 0, sizes, 0)
+    axis, size, permuted = axis % rank, 1, False
     for vector in parameters:
-        regular &= _has_shape(vector, 1, sizes, axis) and _is_packed(vector, vector, False)
-    if not regular:
-        return None
-    if not (row_major or _is_packed(x, x, False)):
-        for dimension in range(rank):
-            regular &= strides[dimension] > 0
-            permuted |= dimension > 0 and strides[dimension] > strides[dimension - 1]
+        if not _is_vector(vector, sizes[axis]):
+            return None
+    free_to_permute = not (row_major or _is_packed(x, x, False))
+    for dimension in range(rank):
+        size *= sizes[dimension]
+        if size == 0 or (free_to_permute and strides[dimension] <= 0):
+            return None
+        if free_to_permute and dimension > 0 and strides[dimension] > strides[dimension - 1]:
+            permuted = True
     packing = not _is_packed(x, x, permuted), not _is_packed(other, x, permuted)
-    if not regular or (permuted and (packing[0] or packing[1])):
+    if permuted and (packing[0] or packing[1]):
         return None
 
-    outer = inner = 1
-    for dimension in range(rank):
-        outer *= sizes[dimension] if _is_inside(x, axis, dimension, permuted) else 1
-        inner *= sizes[dimension] if _is_inside(x, dimension, axis, permuted) else 1
-    if outer * sizes[axis] * inner == 0:
-        return None
+    inner = _inner_size(x, axis, permuted)
     mean, variance, scale, bias = parameters
     vectors = outline(mean)[0], outline(variance)[0], outline(scale)[0], outline(bias)[0]
     kinds = kind, outline(other)[0], *vectors, outline(counter)[0]
-    return kinds, (outer, sizes[axis], inner), permuted, *packing
+    return kinds, (size // (sizes[axis] * inner), sizes[axis], inner), permuted, *packing
 
 
 @inlined
-def _has_shape(array: Unchecked, rank: int, sizes: Any, first: int) -> bool:
-    """Whether it is None, or has `rank` of the sizes, from the `first` on."""
+def _has_shape(array: Unchecked, rank: int, sizes: Any) -> bool:
+    """This and the next two also hold for None."""
     kind, own_rank, own_sizes, _, _ = outline(array)
-    fits = own_rank == rank and kind != FOREIGN
-    for dimension in range(rank if fits else 0):
-        fits &= own_sizes[dimension] == sizes[first + dimension]
-    return bool(kind == ABSENT or fits)
+    if kind == FOREIGN or own_rank != rank:
+        return bool(kind == ABSENT)
+    for dimension in range(rank):  # noqa: SIM110  # Kernels have no generators.
+        if own_sizes[dimension] != sizes[dimension]:
+            return False
+    return True
+
+
+@inlined
+def _is_vector(array: Unchecked, size: int) -> bool:
+    kind, rank, sizes, strides, step = outline(array)
+    return bool(kind == ABSENT or (rank == 1 and sizes[0] == size and strides[0] == step))
 
 
 @inlined
 def _is_packed(array: Unchecked, like: Unchecked, permuted: bool) -> bool:
-    """Whether it is None or contiguous: row-major, or if `permuted` in the axis order of `like`."""
+    """Whether it is contiguous in the axis order of `like`, whose shape it has."""
     _, rank, sizes, strides, step = outline(array)
-    packed = True
-    for dimension in range(rank):
-        stride = step
-        for each in range(rank):
-            stride *= sizes[each] if _is_inside(like, each, dimension, permuted) else 1
-        packed &= sizes[dimension] == 1 or strides[dimension] == stride
-    return packed
+    for axis in range(rank):
+        if sizes[axis] > 1 and strides[axis] != step * _inner_size(like, axis, permuted):
+            return False
+    return True
 
 
 @inlined
-def _is_inside(array: Unchecked, inner: int, outer: int, permuted: bool) -> bool:
-    """Whether one axis comes after another in memory."""
-    strides = outline(array)[3]
-    if permuted and strides[inner] != strides[outer]:
-        return bool(strides[inner] < strides[outer])
-    return inner > outer
+def _inner_size(array: Unchecked, axis: int, permuted: bool) -> int:
+    """The product of the sizes after an axis: in memory if `permuted`, or else in the shape."""
+    _, rank, sizes, strides, _ = outline(array)
+    size = 1
+    for each in range(rank):
+        by_stride = permuted and strides[each] != strides[axis]
+        if strides[each] < strides[axis] if by_stride else each > axis:
+            size *= sizes[each]
+        if size == 0:  # With a way out, LLVM does not spend 0.3 s on vectorizing this loop.
+            break
+    return size
