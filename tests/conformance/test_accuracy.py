@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import sparsebn as sb
+from sparsebn import dense
+from sparsebn.testing import reference_batch_norm
 from tests.support import DTYPES, assert_same, check_exact, draw, draw_parameters, f64
 
 SHAPES = {
@@ -88,6 +90,18 @@ def test_16_bit_gradients_where_roundings_repeat_and_cancel(kind, dtype, gradien
     two_valued = np.where(row % 2 == 0, *rng.uniform(-999, 999, (2, 8)))
     y_grad = {"constant": 0 * x + rng.uniform(1, 999, 8), "trend": x, "two-valued": two_valued}
     check_exact(kind(x, dtype), y_grad=kind(y_grad[gradient], dtype))
+
+
+def test_a_float32_gradient_of_16_bit_values_meets_its_own_bound(kind):
+    rng, row = np.random.default_rng(0), np.arange(kind.many(400_000))[:, None]
+    x = np.where(row % 2 == 0, rng.uniform(-1, 0, 16), rng.uniform(0, 1, 16))
+    x[5] = 0.4 * len(x) ** 0.5
+    y_grad = rng.uniform(1, 9, 16) * (1 + 0.3 * (-1.0) ** (row // 96))
+    x, y_grad = (kind(array[..., None, None], "float16") for array in (x, y_grad))
+    x_grad = kind(np.zeros(x.shape), "float32")
+    _, *saved = dense.batchnorm2d_fwd(x, None, None, None, None, 1e-5, 0.1, True)
+    others = dense.batchnorm2d_bwd(x_grad, y_grad, x, None, *saved, 1e-5)
+    assert reference_batch_norm(x, data_layout="NCHW").gradient_error(y_grad, x_grad, *others) <= 1
 
 
 @pytest.mark.parametrize("magnitude", [1e-25, 1e18])

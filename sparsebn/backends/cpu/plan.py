@@ -173,8 +173,8 @@ class CpuPlan(Plan):
     def _backward_kernels(
         self, walker: Walker, from_batch: bool, y_grad: Any, x_grad: Any
     ) -> tuple[Any, Any]:
-        narrow = self.precision.statistics.itemsize == 4 and y_grad.itemsize <= 4
-        summed = np.float32 if narrow and self.signature.x != "float32" else np.float64
+        short = self.signature.x in ("float16", "bfloat16") and x_grad.itemsize == 2
+        summed = np.float32 if short and y_grad.itemsize <= 4 else np.float64
         work, gate_work = self.gradient_works(x_grad)[0], self.gate_works[0]
         # A smooth activation's derivative costs more than storing it, where that loses no digits.
         x, y, residual, activation = self.signature
