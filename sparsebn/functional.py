@@ -230,8 +230,14 @@ def _normalize(
         values, axis, parameters, epsilon, update, activation, residual, out
     )
     report = backend_for(y).release(report)
-    statistics = report[MEAN_OUT], report[VARIANCE_OUT], report[USED_MEAN], report[USED_INVSTD]
-    return BatchNormResult(container.replace(x, y), *statistics, reserve)
+    return BatchNormResult(
+        container.replace(x, y),
+        report[MEAN_OUT],
+        report[VARIANCE_OUT],
+        report[USED_MEAN],
+        report[USED_INVSTD],
+        reserve,
+    )
 
 
 def batch_norm_grad(x: ArrayLike, y_grad: ArrayLike, result: BatchNormResult[Dense]) -> Gradients:

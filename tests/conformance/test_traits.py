@@ -117,6 +117,25 @@ def test_any_strides_give_the_same_once_checks_are_remembered(kind, shape, monke
         assert_same(x, kind(draw(shape, 0)))
 
 
+def test_broadcast_and_reversed_arrays_after_others_were_approved():
+    x = draw((12, 4))
+    others = np.broadcast_to(x[0], x.shape), np.broadcast_to(x[:, :1], x.shape), x[::-1], x[:, ::-1]
+    for other in others * 2:
+        assert check_exact(other, y_grad=x).y.flags.c_contiguous
+        check_exact(x, y_grad=other, residual=other)
+
+
+def test_the_layer_keeps_giving_row_major_output():
+    torch = pytest.importorskip("torch")
+    from sparsebn.torch import BatchNorm
+
+    layer, x = BatchNorm(4), torch.randn(3, 5, 4).transpose(1, 2)
+    for _ in range(3):
+        y = layer(x)
+        assert y.is_contiguous()
+        assert_same(y, layer(x.contiguous()))
+
+
 def test_slices_and_transposes_are_checked_only_once(kind, monkeypatch):
     wide = kind(draw((12, 8)))
     calls = [(wide[:, :4], wide[:, 4:]), (wide.T, wide.T)]

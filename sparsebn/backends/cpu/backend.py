@@ -10,7 +10,7 @@ import numpy as np
 from sparsebn.backends.arrays import inverse_of, order_by_strides
 from sparsebn.backends.cpu.copies import MIN_COPIED_ELEMENTS, convert, pack_matrix
 from sparsebn.backends.cpu.finalize import CPU_TABLE_ROWS, REJECTED, from_batch, from_running
-from sparsebn.backends.cpu.memory import row_major_like
+from sparsebn.backends.cpu.memory import MIN_PLACED_BYTES, row_major_like
 from sparsebn.backends.cpu.moments import measure
 from sparsebn.backends.cpu.plan import CpuPlan
 from sparsebn.backends.cpu.walk import walker_for
@@ -100,6 +100,8 @@ class NumpyBackend(NumpyArrays, CpuBackend):
         return packed
 
     def empty_like(self, array: Array, dtype: Any) -> Array:
+        if dtype is array.dtype and array.nbytes < MIN_PLACED_BYTES:
+            return np.empty_like(array)
         if array.flags.c_contiguous or not (order := order_by_strides(array.strides)):
             return row_major_like(array, dtype)
         return row_major_like(array.transpose(order), dtype).transpose(inverse_of(order))

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from sparsebn.backends.interface import Array
 from sparsebn.jit import CACHE_LINE, Kernel, Values, address
 
-_MIN_PLACED_BYTES = 1 << 16
+MIN_PLACED_BYTES = 1 << 16
 MIN_HUGE_BYTES = 32 << 20  # From here on, malloc always maps fresh pages.
 MIN_SPARE_BYTES, MAX_SPARE_BYTES = 1 << 20, 384 << 20
 
@@ -32,7 +32,7 @@ _loans: dict[int, tuple[weakref.ref[Any], NDArray[np.uint8]]] = {}
 def row_major_like(array: Array, dtype: np.dtype[Any]) -> NDArray[Any]:
     """An output with the shape of a NumPy array, in the machine's byte order."""
     dtype = dtype if dtype.isnative else dtype.newbyteorder()
-    if array.nbytes < _MIN_PLACED_BYTES:
+    if array.nbytes < MIN_PLACED_BYTES:
         return np.empty(array.shape, dtype)
     return placed_beside(array, dtype)
 
