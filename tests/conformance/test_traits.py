@@ -7,6 +7,7 @@ import sparsebn as sb
 from sparsebn import dense
 from sparsebn.core import gradients, normalization
 from sparsebn.core.operands import Operands
+from sparsebn.testing import reference_batch_norm
 from tests.support import assert_same, check_exact, draw
 
 
@@ -94,8 +95,8 @@ def strides_of(array):
 def test_any_strides_give_the_same_once_checks_are_remembered(kind, shape, monkeypatch):
     rng = np.random.default_rng(0)
 
-    def step(x, y_grad, residual, data_layout):
-        options = {"residual": residual, "activation": "relu", "data_layout": data_layout}
+    def step(x, y_grad, residual, data_layout, activation):
+        options = {"residual": residual, "activation": activation, "data_layout": data_layout}
         result = check_exact(x, y_grad=y_grad, **options)
         return result.y, *sb.batch_norm_grad(x, y_grad, result)[::3]
 
@@ -105,7 +106,7 @@ def test_any_strides_give_the_same_once_checks_are_remembered(kind, shape, monke
             laid_out_at_random(kind, draw(shape, n), np.random.default_rng(seed) if alike else rng)
             for n in range(3)
         )
-        call = x, y_grad, residual, rng.choice(["NHWC", "NCHW"])
+        call = x, y_grad, residual, rng.choice(["NHWC", "NCHW"]), rng.choice(["relu", "leaky_relu"])
         with monkeypatch.context() as patch:
             for module in (normalization, gradients):
                 patch.setattr(module, "_approved", Forgetful())
@@ -123,6 +124,17 @@ def test_broadcast_and_reversed_arrays_after_others_were_approved():
     for other in others * 2:
         assert check_exact(other, y_grad=x).y.flags.c_contiguous
         check_exact(x, y_grad=other, residual=other)
+    with_a_new_axis = x.T[:, None]
+    check_exact(with_a_new_axis, y_grad=np.ascontiguousarray(with_a_new_axis))
+
+
+def test_a_backward_from_saved_statistics_keeps_the_axis_order(kind):
+    x, y_grad = (kind(draw((4, 12), seed)).T for seed in range(2))
+    for _ in range(3):
+        _, *saved = dense.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)
+        found = dense.native_batch_norm_backward(y_grad, x, None, None, None, *saved, True, 1e-5)
+        assert reference_batch_norm(x).gradient_error(y_grad, *found) <= 1
+        assert strides_of(found[0]) == strides_of(x)
 
 
 def test_the_layer_keeps_giving_row_major_output():
