@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from functools import partial
+from itertools import product
 from typing import Any
 
 from benchmarks.cases import Case, as_tensor, checker, data_for
@@ -20,16 +21,19 @@ MODES: dict[str, dict[str, Any]] = {
 }
 
 
-def layer_trial(case: Case, ours: bool) -> Trial:
+def layer_trial(cell: tuple[Case, bool], ours: bool) -> Trial:
+    """The cell says whether the layer is cast to the input's dtype, as by `model.half()`."""
     import torch
 
     import sparsebn.torch
 
+    case, cast = cell
     torch.set_num_threads(threads())
     x, y_grad, mean, variance, scale, bias = map(as_tensor, data_for(case))
     layer = (sparsebn.torch.BatchNorm if ours else torch.nn.BatchNorm1d)(case.shape[1])
     state = {"weight": scale, "bias": bias, "running_mean": mean, "running_var": variance}
     layer.train(case.training).load_state_dict(state, strict=False)
+    layer.to(x.dtype if cast else torch.float32)
     torch.set_grad_enabled(case.backward)
     activate = activation_function(case.activation)
 
@@ -56,20 +60,27 @@ def layer_trial(case: Case, ours: bool) -> Trial:
 
 def main(peers: dict[str, Contender], seed: int, quick: bool) -> None:
     shapes = [*SHAPES, (100 + seed * 7 % 9000, 16 + seed % 200)]
-    cells = [Case(shape, dtype) for dtype in ("float32", "float16") for shape in shapes]
+    groups = {
+        "float32": ("float32", False),
+        "float16": ("float16", False),
+        "float16, half()": ("float16", True),
+    }
+    cells = list(product(groups, shapes))
     contenders = {
         "sparsebn": partial(layer_trial, ours=True),
         "eager": partial(layer_trial, ours=False),
     }
     ratios: dict[str, dict[str, float]] = defaultdict(dict)
     with Race(contenders) as race:
-        for cell in cells[:1] if quick else cells:
-            for mode, flags in MODES.items():
-                if wanted(label := f"{cell.cell} {mode}"):
-                    ratio = print_row(cell.cell, mode, race.run(cell._replace(**flags)), ["eager"])
-                    ratios[f"{cell.dtype}, {mode}"][label] = ratio
-                    if "activation" not in flags:
-                        ratios[f"{cell.dtype}, no activation, both"][label] = ratio
+        for (group, shape), (mode, flags) in product(cells[:1] if quick else cells, MODES.items()):
+            (dtype, cast), cell = groups[group], f"{shape} {group}"
+            if wanted(label := f"{cell} {mode}"):
+                ratio = print_row(
+                    cell, mode, race.run((Case(shape, dtype, **flags), cast)), ["eager"]
+                )
+                ratios[f"{group}, {mode}"][label] = ratio
+                if "activation" not in flags:
+                    ratios[f"{group}, no activation, both"][label] = ratio
     print()
     for title, found in sorted(ratios.items()):
         summarize(title, found, 1.7 if "both" in title else 1)

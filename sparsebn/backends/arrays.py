@@ -30,8 +30,8 @@ class Arrays(Protocol):
     def adopt_target(self, array: Any, role: str) -> Array:
         """The same for an array that will be written to, so never a copy."""
 
-    def as_parameter(self, vector: Array) -> Array:
-        """An adopted vector as contiguous float32 or float64: itself, or a copy."""
+    def as_parameter(self, vector: Array, written: bool) -> Array:
+        """An adopted vector as the passes read it, or write it too: itself, or a copy."""
 
     def needs_gradient(self, x: Array, scale: Any, bias: Any, residual: Any) -> bool:
         """Whether autograd expects to hear of a forward on these."""

@@ -45,7 +45,7 @@ class NumpyArrays:
             raise ValueError(f"{role} is written to, but it is broadcast along an axis")
         return self.adopt(array, role)
 
-    def as_parameter(self, vector: Array) -> Array:
+    def as_parameter(self, vector: Array, written: bool) -> Array:
         return np.ascontiguousarray(vector, vector.dtype if vector.dtype in _PLAIN else FLOAT64)
 
     def needs_gradient(self, x: Array, scale: Any, bias: Any, residual: Any) -> bool:

@@ -3,7 +3,7 @@
     moments > finalize > normalize          gradient_sums > input_gradient
 
 Every array that reaches a pass has been checked and is contiguous, with shape (outer, C, inner)
-up to a reshape. Parameters are contiguous float32 or float64.
+up to a reshape. Parameters are contiguous float32 or float64, unless the backend can read others.
 """
 
 from abc import ABC, abstractmethod

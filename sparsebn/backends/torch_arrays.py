@@ -59,7 +59,7 @@ class TorchArrays:
         torch.autograd.graph.increment_version(tensor)  # Autograd cannot see a kernel's writes.
         return _detached(tensor)
 
-    def as_parameter(self, vector: Array) -> Array:
+    def as_parameter(self, vector: Array, written: bool) -> Array:
         if vector.dtype not in (torch.float32, torch.float64):
             narrow = vector.itemsize < 4 and vector.is_floating_point()
             vector = vector.detach().to(torch.float32 if narrow else torch.float64)

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from functools import cache
-from operator import is_
 from typing import Any
 
 from sparsebn.backends import backend_for
@@ -15,14 +14,14 @@ from sparsebn.backends.interface import (
     Signature,
     Update,
 )
-from sparsebn.backends.passes import NegativeVarianceError, Plan
+from sparsebn.backends.passes import Backend, NegativeVarianceError, Plan
 from sparsebn.backends.traits import IRREGULAR, traits
 from sparsebn.core.arguments import PADDLE, Roles, checked_epsilon
 from sparsebn.core.operands import Inputs
 from sparsebn.dtypes import dtype_name, precision_of
 
-_approved: dict[Hashable, Plan] = {}
-"""The plans for the kinds of regular arguments that have passed every check as they were."""
+_approved: dict[Hashable, tuple[Plan, list[int]]] = {}
+"""For regular arguments of kinds that passed every check: the plan, and parameters to convert."""
 
 
 def forward(
@@ -49,7 +48,7 @@ def forward(
     found = traits[()](x, axis, row_major, residual, parameters, counter)
     kinds, layout, permuted, pack_x, pack_residual = found or IRREGULAR
     call = kinds, update and update.in_place, activation
-    plan = _approved.get(call)
+    plan, converted = _approved.get(call) or (None, None)
     backend = plan.backend if plan else backend_for(x)
     recorded = backend.needs_gradient(x, parameters[2], parameters[3], residual)
     if out is not None and recorded:
@@ -58,8 +57,9 @@ def forward(
         if plan and layout and out is None:
             y = backend.pack(x) if pack_x else backend.empty_like(x, x.dtype)
             addend = backend.pack(residual) if pack_residual else residual
+            vectors = _with_converted(backend, parameters, converted) if converted else parameters
             table, report = plan.forward(
-                y if pack_x else x, layout, parameters, epsilon, update, addend, y, peers, counter
+                y if pack_x else x, layout, vectors, epsilon, update, addend, y, peers, counter
             )
             order, training = backend.memory_order(x) if permuted else None, update is not None
             reserve = Reserve(plan.signature, table, x.shape, axis, layout, training, peers, order)
@@ -108,12 +108,12 @@ def _check_and_run(
     plan = backend.plan(signature)
 
     counted = counter if call[0] and inputs.is_counter(counter) else None
-    regular = call[0] and out is None and counted is counter
+    running = zip(parameters[:2], vectors[:2], strict=True) if written else ()
+    copies: list[Any] = [(given, copy) for given, copy in running if given is not copy]
+    regular = call[0] and out is None and counted is counter and not copies
     # A regular residual needed no change, unless it was to its byte order or library.
     if regular and (addend is None or addend.dtype is residual.dtype):
         _approve(call, plan, inputs, vectors, parameters)
-    running = zip(parameters[:2], vectors[:2], strict=True) if written else ()
-    copies: list[Any] = [(given, copy) for given, copy in running if given is not copy]
     if update is not None and copies:
         update = update._replace(largest=min(precision_of(v.dtype).largest for v, _ in copies))
 
@@ -131,9 +131,18 @@ def _check_and_run(
 
 
 def _approve(call: Any, plan: Plan, inputs: Inputs, vectors: Parameters, given: Parameters) -> None:
-    """Remember regular arguments, unless one had to be copied for its dtype or byte order."""
-    if inputs.x.dtype is inputs.given.dtype and all(map(is_, vectors, given)):
-        _approved[call] = plan
+    """Remember regular arguments, unless x's byte order or a parameter's library had to change."""
+    converted = [place for place, vector in enumerate(vectors) if vector is not given[place]]
+    own = all(inputs.backend.adopt_vector(given[place], "") is given[place] for place in converted)
+    if own and inputs.x.dtype is inputs.given.dtype:
+        _approved[call] = plan, converted
+
+
+def _with_converted(backend: Backend, parameters: Parameters, places: list[int]) -> Any:
+    vectors = list(parameters)
+    for place in places:
+        vectors[place] = backend.as_parameter(vectors[place], False)
+    return tuple(vectors)
 
 
 @cache
@@ -163,7 +172,9 @@ def restore(
     epsilon = None if epsilon is None else checked_epsilon(epsilon, roles.epsilon)
     parameters: Parameters = mean, spread, scale, None
     kinds, layout, permuted, _, _ = traits[()](x, axis, False, None, parameters, None) or IRREGULAR
-    if layout and (plan := _approved.get((kinds, None, None))):
+    plan, converted = _approved.get((kinds, None, None)) or (None, None)
+    if plan and layout:
+        parameters = _with_converted(backend, parameters, converted) if converted else parameters
         shape, order = x.shape, backend.memory_order(x) if permuted else None
     else:
         inputs, given = Inputs(x, axis, roles=roles), parameters

@@ -116,7 +116,7 @@ class Inputs(Operands):
                 f"{role} has shape {tuple(vector.shape)}, but {self.roles.x} has shape "
                 f"{self.shape}, with {self.channels} channels, so it must be ({self.channels},)"
             )
-        return self.backend.as_parameter(vector)
+        return self.backend.as_parameter(vector, written)
 
     def is_counter(self, scalar: Any) -> bool:
         """Whether a pass can add to this regular scalar."""

@@ -6,7 +6,7 @@ import pytest
 import sparsebn as sb
 from sparsebn import dense
 from sparsebn.core import gradients, normalization
-from sparsebn.core.operands import Operands
+from sparsebn.core.operands import Inputs, Operands
 from sparsebn.testing import reference_batch_norm
 from tests.support import assert_same, check_exact, draw
 
@@ -146,6 +146,31 @@ def test_the_layer_keeps_giving_row_major_output():
         y = layer(x)
         assert y.is_contiguous()
         assert_same(y, layer(x.contiguous()))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int32"])
+def test_parameters_of_other_dtypes_are_read_anew_by_each_call(kind, dtype, monkeypatch):
+    x, vectors = kind(draw((12, 19))), [kind(np.arange(1, 20), dtype) for _ in range(4)]
+
+    def step():
+        for is_test in (False, True):
+            check_exact(x, *vectors, is_test, y_grad=x)
+        found = dense.native_batch_norm_backward(x, x, *vectors[:3], None, None, False, 1e-5)
+        exact = reference_batch_norm(x, *vectors[1:3], vectors[0], is_test=True)
+        assert exact.gradient_error(x, *found) <= 1
+
+    step()
+    monkeypatch.setattr(Inputs, "parameters", None)  # Nothing is checked again.
+    for place in range(4):
+        vectors[place] += place + 1
+        step()
+
+
+def test_16_bit_running_statistics_are_written_by_each_call(kind):
+    x, running = kind([[7.0], [9.0]]), [kind([0], "float16"), kind([0], "float16")]
+    for expected in ([4, 1], [6, 1.5], [7, 1.75]):
+        dense.native_batch_norm(x, None, None, *running, True, 0.5, 1e-5)
+        assert [float(vector[0]) for vector in running] == expected
 
 
 def test_slices_and_transposes_are_checked_only_once(kind, monkeypatch):

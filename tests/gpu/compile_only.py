@@ -120,6 +120,12 @@ def main(target, extent="all"):
     assert not variants, "a step after the first compiled, which a graph's capture would not allow"
     assert layer.num_batches_tracked == 0, "the count took a launch of its own"
 
+    for dtype in (torch.float16, torch.bfloat16):
+        variants.clear()
+        layer.to(dtype)(x, activation="relu")
+        (merging,) = variants
+        assert merging.src.signature["scale"].endswith("16"), "the weights took launches to widen"
+
     if extent == "all":
         compile_the_rest(variants)
     print("all costs hold")

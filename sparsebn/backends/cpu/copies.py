@@ -67,6 +67,13 @@ def flag_excess(vector: Vector, largest: float, excess: Table) -> None:
 
 
 @Kernel
+def copy_vector(size: int, source: Values, target: Values) -> None:
+    """On one thread, for a few elements."""
+    for at in range(0, size, LANES):
+        store(target, at, size - at, load(source, at, size - at))
+
+
+@Kernel
 def pack_matrix(
     crew: Crew, shape: tuple[int, int], strides: tuple[int, int], source: Values, target: Values
 ) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from sparsebn.backends.cpu.backend import CpuBackend
-from sparsebn.backends.cpu.copies import MIN_COPIED_ELEMENTS
+from sparsebn.backends.cpu.copies import MIN_COPIED_ELEMENTS, copy_vector
 from sparsebn.backends.cpu.memory import MIN_HUGE_BYTES, ask_for_huge_pages
 from sparsebn.backends.interface import Array
 from sparsebn.backends.torch_arrays import TorchArrays
@@ -19,6 +19,15 @@ class CpuTensorBackend(TorchArrays, CpuBackend):
 
     def adopt_table(self, table: Any, role: str) -> Array:
         return table if type(table) is np.ndarray else self.adopt(table, role).numpy(force=True)
+
+    def as_parameter(self, vector: Array, written: bool) -> Array:
+        """Widens a half model's weights in a third of the time that PyTorch takes."""
+        dtype = vector.dtype
+        if written or dtype not in (torch.float16, torch.bfloat16) or not vector.is_contiguous():
+            return super().as_parameter(vector, written)
+        wide = np.empty(size := vector.numel(), np.float32)
+        copy_vector[dtype, np.float32](size, vector, wide)
+        return wide
 
     def pack(self, array: Array) -> Array:
         if array.numel() < MIN_COPIED_ELEMENTS:

@@ -27,6 +27,11 @@ class GpuBackend(TorchArrays):
     def plan(self, signature: Signature) -> Plan:
         return GpuPlan(self, signature, self.launch)
 
+    def as_parameter(self, vector: Array, written: bool) -> Array:
+        """The kernels read 16-bit floats too, which spares a half model two launches."""
+        readable = vector.dtype in (torch.float16, torch.bfloat16) and vector.is_contiguous()
+        return vector if readable and not written else super().as_parameter(vector, written)
+
     def moments(self, x: Array, layout: Layout, exact: bool) -> Array:
         step, part_count = measuring(self.launch.processors, layout, x.dtype, exact)
         parts = torch.empty(part_count * MOMENT_ROWS, layout[1], dtype=TABLE, device=self.device)
