@@ -21,7 +21,7 @@ def traits(
 
     Regular arguments are None or have the right shape: x's for `other`, a contiguous vector for
     each parameter, and a scalar for `counter`. Of those, checks can tell only kinds apart. Unless
-    x must be `row_major`, it keeps its axis order. If that is permuted, neither may need packing.
+    x must be `row_major`, it keeps its axis order, and if that is permuted it may have no gaps.
     """
     kind, rank, sizes, strides, _ = outline(x)
     if rank < 2 or not (_has_shape(other, rank, sizes) and _has_shape(counter, 0, sizes)):
@@ -38,7 +38,7 @@ def traits(
         if free_to_permute and dimension > 0 and strides[dimension] > strides[dimension - 1]:
             permuted = True
     packing = not _is_packed(x, x, permuted), not _is_packed(other, x, permuted)
-    if permuted and (packing[0] or packing[1]):
+    if permuted and packing[0]:
         return None
 
     inner = _inner_size(x, axis, permuted)

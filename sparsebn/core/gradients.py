@@ -10,7 +10,7 @@ from sparsebn.backends.interface import Array, Clouds, Reserve
 from sparsebn.backends.passes import Plan
 from sparsebn.backends.traits import IRREGULAR, traits
 from sparsebn.core.arguments import PADDLE, Roles
-from sparsebn.core.operands import Operands
+from sparsebn.core.operands import Operands, arranged
 from sparsebn.dtypes import PRECISIONS, dtype_name, precision_of
 
 _NO_PARAMETERS = None, None, None, None
@@ -75,8 +75,8 @@ def backward(
     if plan and regular and x.shape == reserve.shape and order == reserve.order:
         operands = target = None
         x = backend.pack(x) if pack_x else x
-        y_grad = backend.pack(y_grad) if pack_y_grad else y_grad
-        kept = backend.pack(kept) if pack_kept else kept
+        y_grad = arranged(backend, y_grad, order) if pack_y_grad else y_grad
+        kept = arranged(backend, kept, order) if pack_kept else kept
     else:
         given: tuple[Any, ...] = x, y_grad, kept
         plan = backend.plan(signature)
@@ -138,4 +138,4 @@ def _checked(
             raise TypeError(f"{role} is {kept.dtype}, but was {signature.kept_dtype}")
     if out is not None:
         target, _ = operands.target(out, roles.x_grad, **{roles.x: x, roles.y_grad: y_grad})
-    return operands.arranged(x), gradient, kept, target
+    return arranged(operands.backend, x, reserve.order), gradient, kept, target

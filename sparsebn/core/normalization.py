@@ -17,7 +17,7 @@ from sparsebn.backends.interface import (
 from sparsebn.backends.passes import Backend, NegativeVarianceError, Plan
 from sparsebn.backends.traits import IRREGULAR, traits
 from sparsebn.core.arguments import PADDLE, Roles, checked_epsilon
-from sparsebn.core.operands import Inputs
+from sparsebn.core.operands import Inputs, arranged
 from sparsebn.dtypes import dtype_name, precision_of
 
 _approved: dict[Hashable, tuple[Plan, list[int]]] = {}
@@ -55,13 +55,13 @@ def forward(
         raise ValueError("out= would cut y off from autograd: leave it out, or use no_grad()")
     try:
         if plan and layout and out is None:
+            order, training = backend.memory_order(x) if permuted else None, update is not None
             y = backend.pack(x) if pack_x else backend.empty_like(x, x.dtype)
-            addend = backend.pack(residual) if pack_residual else residual
+            addend = arranged(backend, residual, order) if pack_residual else residual
             vectors = _with_converted(backend, parameters, converted) if converted else parameters
             table, report = plan.forward(
                 y if pack_x else x, layout, vectors, epsilon, update, addend, y, peers, counter
             )
-            order, training = backend.memory_order(x) if permuted else None, update is not None
             reserve = Reserve(plan.signature, table, x.shape, axis, layout, training, peers, order)
         else:
             inputs = Inputs(x, axis, row_major, roles)

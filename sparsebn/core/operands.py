@@ -14,6 +14,13 @@ from sparsebn.core.arguments import PADDLE, Roles
 from sparsebn.dtypes import dtype_name, is_real, precision_of
 
 
+def arranged(backend: Backend, array: Array, order: Order) -> Array:
+    """A checked array, packed in this order of its axes."""
+    if order is not None:
+        array = backend.permute(array, order)
+    return array if backend.is_packed(array) else backend.pack(array)
+
+
 class Operands:
     """The arrays of one call that have x's `shape`, and whose axes the passes see in `order`."""
 
@@ -24,15 +31,10 @@ class Operands:
     ) -> None:
         self.backend, self.shape, self.order, self.roles = backend, shape, order, roles
 
-    def arranged(self, array: Array) -> Array:
-        """A checked array, packed in this order."""
-        if self.order is not None:
-            array = self.backend.permute(array, self.order)
-        return array if self.backend.is_packed(array) else self.backend.pack(array)
-
     def operand(self, array: Any, role: str) -> Array:
         """An input, checked and packed."""
-        return self.arranged(self._checked(self.backend.adopt(array, role), role))
+        array = self._checked(self.backend.adopt(array, role), role)
+        return arranged(self.backend, array, self.order)
 
     def target(self, array: Any, role: str, **inputs: Any) -> tuple[Array, list[str]]:
         """The caller's output array in this order, and the names of the inputs that it is."""

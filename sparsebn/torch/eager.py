@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparsebn import core
@@ -11,6 +12,8 @@ from sparsebn.torch.distributed import Peers
 
 Settings = tuple[bool, float, float, Activation | None, Peers | None]
 """(training, momentum, eps, activation, peers). A named tuple would slow a small call by 5%."""
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def forward(
@@ -22,7 +25,7 @@ def forward(
 ) -> tuple[Any, Any, Reserve]:
     training, momentum, eps, activation, peers = settings
     update = pytorch_update(momentum) if training else None
-    row_major = x.is_contiguous() or not is_channels_last(x)
+    row_major = not is_channels_last(x)
     return core.forward(
         x, 1, parameters, eps, update, activation, residual, None, peers, row_major, PYTORCH, steps
     )
@@ -30,4 +33,7 @@ def forward(
 
 def is_channels_last(x: Tensor) -> bool:
     """The only case in which PyTorch's output is not row-major, which callers count on."""
-    return x.dim() > 3 and not x.is_contiguous() and x.movedim(1, -1).is_contiguous()
+    memory_format = _CHANNELS_LAST.get(x.dim())
+    if memory_format is None or x.is_contiguous():
+        return False
+    return x.is_contiguous(memory_format=memory_format)

@@ -175,7 +175,7 @@ def test_16_bit_running_statistics_are_written_by_each_call(kind):
 
 def test_slices_and_transposes_are_checked_only_once(kind, monkeypatch):
     wide = kind(draw((12, 8)))
-    calls = [(wide[:, :4], wide[:, 4:]), (wide.T, wide.T)]
+    calls = [(wide[:, :4], wide[:, 4:]), (wide.T, wide.T), (wide.T, kind(draw((8, 12))))]
 
     def step(x, other):
         sb.batch_norm_grad(x, other, sb.batch_norm(x, residual=other, activation="relu"))
