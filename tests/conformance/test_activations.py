@@ -13,12 +13,16 @@ ALL = [("leaky_relu", 0.2), *SMOOTH]
 IDENTITY = [0.0], [1.0], None, None, True
 
 
+def parameters(kind, channels):
+    return [kind(vector, "float64") for vector in draw_parameters(channels)]
+
+
 @pytest.mark.parametrize("activation", ALL, ids=str)
 @pytest.mark.parametrize("with_residual", [False, True])
 def test_forward_and_backward(kind, activation, with_residual):
     x, y_grad, residual = (kind(draw((700, 19), seed)) for seed in range(3))
     options = {"activation": activation, "residual": residual if with_residual else None}
-    result = check_exact(x, *draw_parameters(19), y_grad=y_grad, **options)
+    result = check_exact(x, *parameters(kind, 19), y_grad=y_grad, **options)
     if with_residual:
         gradients = sb.batch_norm_grad(x, y_grad, result)
         assert_close(f64(gradients.residual_grad).sum(axis=0), gradients.bias_grad, 1e-4)
@@ -29,7 +33,7 @@ def test_forward_and_backward(kind, activation, with_residual):
 )
 def test_other_dtypes_with_channels_first(kind, activation, dtype):
     x, y_grad = (kind(draw((5, 3, 70), seed, axis=1), dtype) for seed in range(2))
-    check_exact(x, *draw_parameters(3), y_grad=y_grad, activation=activation, data_layout="NCL")
+    check_exact(x, *parameters(kind, 3), y_grad=y_grad, activation=activation, data_layout="NCL")
 
 
 @pytest.mark.parametrize("activation", SMOOTH)

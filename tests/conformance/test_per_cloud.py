@@ -24,18 +24,20 @@ def check(kind, x, groups, activation=None, epsilon=1e-5):
     scale[0] = 0  # As at the end of a fresh residual block.
     y_grad = kind(draw((x.nnz, channels), 1), precision.name)
     options = {"epsilon": epsilon, "activation": activation}
+    vectors = kind(scale, "float64"), kind(bias, "float64")
     if groups is None:
-        result = sb.instance_norm_coo(x, scale, bias, **options)
+        result = sb.instance_norm_coo(x, *vectors, **options)
         gradients = sb.instance_norm_coo_grad(x, y_grad, result)
     else:
-        result = sb.group_norm_coo(x, groups, scale, bias, **options)
+        result = sb.group_norm_coo(x, groups, *vectors, **options)
         gradients = sb.group_norm_coo_grad(x, y_grad, result)
     assert result.y.indices is x.indices
     assert result.y.dtype == gradients.x_grad.dtype == x.dtype
 
     values, y, g = f64(x.values), f64(result.y.values), f64(y_grad)
     runs = np.split(np.arange(channels), groups or channels)
-    blocks = [np.ix_(x.indices[0] == n, run) for n in np.unique(x.indices[0]) for run in runs]
+    labels = f64(x.indices[0])
+    blocks = [np.ix_(labels == label, run) for label in np.unique(labels) for run in runs]
     norms = [reference_batch_norm(values[at].reshape(-1, 1), epsilon=epsilon) for at in blocks]
     normalized = np.empty(values.shape, np.longdouble)
     for at, norm in zip(blocks, norms, strict=True):

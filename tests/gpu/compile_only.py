@@ -5,11 +5,13 @@ are the real ones, but the launcher does nothing. It prints a line for each kern
 as a second argument it stops after the cases that networks mostly use.
 """
 
+import ast
 import sys
 from typing import NamedTuple
 
 import torch
 import triton
+from triton.compiler.code_generator import CodeGenerator
 
 import sparsebn as sb
 from benchmarks import absent_gpu
@@ -80,7 +82,26 @@ def faults(case, kernel, costs, allowance):
     return [promise for promise, kept in promises.items() if not kept]
 
 
+def refuse_lost_assignments():
+    """Triton carries a name out of a loop only if the first round changes its value.
+
+    With `a = b` before a loop and again inside it, later rounds therefore leave `a` as it was. The
+    interpreter runs the loop as Python, so only a device would show that.
+    """
+    find = CodeGenerator._find_carries
+
+    def checked(generator, loop, before, ignore=frozenset()):
+        carried, *rest = find(generator, loop, before, ignore)
+        names = (node for line in loop.body for node in ast.walk(line) if type(node) is ast.Name)
+        assigned = {name.id for name in names if type(name.ctx) is ast.Store}
+        assert not (lost := assigned & {*before} - {*carried, *ignore}), f"a loop loses {lost}"
+        return carried, *rest
+
+    CodeGenerator._find_carries = checked
+
+
 def main(target, extent="all"):
+    refuse_lost_assignments()
     launched = []
     driver = absent_gpu.driver_for(absent_gpu.TARGETS[target])
     driver.launcher_cls = lambda source, metadata: lambda *_: launched.append(source.name)

@@ -68,17 +68,18 @@ def _settled_sums(
     spread = tl.arange(0, height) * (stop - first) // height
     offsets, mask = tile(tiling, own, columns, first, spread)
     weight: tl.constexpr = 1 / (height * tiling.width if tiling.along_runs else height)
-    better = total(tiling, tl.load(x + offsets, mask, 0).to(work) * weight)
+    pivot = total(tiling, tl.load(x + offsets, mask, 0).to(work) * weight)
     count = tl.maximum(term_count(tiling, own, columns), 1).to(tl.float32)
 
-    pivot, deviations, squares = better, tl.zeros_like(better), tl.zeros_like(better)
+    # A step, not a next pivot: Triton drops a loop's `a = b` if the two start as one value.
+    step, deviations, squares = tl.zeros_like(pivot), tl.zeros_like(pivot), tl.zeros_like(pivot)
     attempts = 2
     while attempts > 0:
-        pivot = better
+        pivot += step
         deviations, squares = _sums(x, tiling, own, columns, pivot, height, depth)
         offset = deviations * (1 / count)
         near = squares - 2 * offset * deviations >= 0
-        better = tl.where(near, pivot, pivot + offset)
+        step = tl.where(near, 0.0, offset)
         attempts = tl.where(any_column(tiling, ~near), attempts - 1, 0)
     return pivot, deviations, squares
 
