@@ -34,9 +34,9 @@ class GpuBackend(TorchArrays):
 
     def moments(self, x: Array, layout: Layout, exact: bool) -> Array:
         step, part_count = measuring(self.launch.processors, layout, x.dtype, exact)
-        parts = torch.empty(layout[1], part_count * MOMENT_ROWS, dtype=TABLE, device=self.device)
+        parts = torch.empty(part_count * MOMENT_ROWS, layout[1], dtype=TABLE, device=self.device)
         self.launch([step], (x, parts))
-        return parts.T
+        return parts
 
     def finalize(
         self,
@@ -50,10 +50,10 @@ class GpuBackend(TorchArrays):
         beside = torch.empty(0, device=self.device)
         table, report = empty_tables(beside, channels, statistics_of(precision))
         tensors: Tensors = table, report, *parameters
-        extent = None
+        part_count = None
         if parts is not None:
-            tensors = parts, *tensors, None
-            extent = len(parts) // MOMENT_ROWS, parts.stride(0), parts.stride(1)
+            tensors = parts.contiguous(), *tensors, None
+            part_count = parts.shape[0] // MOMENT_ROWS
         settings = dtypes_of(parameters), epsilon, update, precision
-        self.launch([finalizing(self.launch.processors, channels, extent, *settings)], tensors)
+        self.launch([finalizing(self.launch.processors, channels, part_count, *settings)], tensors)
         return table, report

@@ -30,21 +30,16 @@ def own_channels(channels: tl.tensor, block: tl.constexpr) -> Any:
 
 
 @triton.jit
-def load_parts(parts: tl.tuple, first: tl.tensor, own: tl.tuple) -> Any:
-    """The four rows of a tile of parts, each [parts, block], with zeros past the last part.
-
-    `parts` is their matrix, their count, and the matrix's strides.
-    """
-    matrix, count, row_stride, channel_stride = parts
-    channel = own[0]
+def load_parts(parts: tl.tensor, first: tl.tensor, part_count: tl.tensor, own: tl.tuple) -> Any:
+    """The four rows of a tile of parts, each [parts, block], with zeros past the last part."""
+    channel, _, channels = own
     part = (first + tl.arange(0, PARTS_TILE // channel.shape[0]))[:, None]
-    start = matrix + part * row_stride * _PART_ROWS + channel[None, :] * channel_stride
-    mask = part < count
+    start, mask = parts + part * channels * _PART_ROWS + channel[None, :], part < part_count
     return (
         tl.load(start, mask, 0),
-        tl.load(start + row_stride, mask, 0),
-        tl.load(start + 2 * row_stride, mask, 0),
-        tl.load(start + 3 * row_stride, mask, 0),
+        tl.load(start + channels, mask, 0),
+        tl.load(start + 2 * channels, mask, 0),
+        tl.load(start + 3 * channels, mask, 0),
     )
 
 

@@ -20,8 +20,6 @@ def from_batch(
     bias: tl.tensor,
     counter: tl.tensor,
     part_count: tl.int64,
-    row_stride: tl.int64,
-    channel_stride: tl.int64,
     channels: tl.int64,
     epsilon: tl.float64,
     keep: tl.float64,
@@ -33,8 +31,7 @@ def from_batch(
 ) -> None:
     """Merge the parts, guard, and update the running statistics."""
     own = own_channels(channels, block)
-    stacked = parts, part_count, row_stride, channel_stride
-    count, pivot, offset, variance = _merge(stacked, own, block)
+    count, pivot, offset, variance = _merge(parts, part_count, own, block)
     if counter is not None:  # Atomic, so that only one of the program's threads adds.
         tl.atomic_add(counter, 1, tl.program_id(0) == 0, sem="relaxed")
 
@@ -80,27 +77,26 @@ def from_running(
 
 
 @triton.jit
-def _merge(parts: tl.tuple, own: tl.tuple, block: tl.constexpr) -> Any:
+def _merge(parts: tl.tensor, part_count: tl.tensor, own: tl.tuple, block: tl.constexpr) -> Any:
     """Chan's formula for many parts, with each mean taken as an offset from one of the pivots."""
-    counts, pivots, _, _ = load_parts(parts, 0, own)
+    counts, pivots, _, _ = load_parts(parts, 0, part_count, own)
     pivot = tl.max(tl.where(counts > 0, pivots, -float("inf")), 0)
     pivot = tl.where(pivot > -float("inf"), pivot, 0.0)
 
-    total = tl.zeros_like(counts)
-    gaps, squares = total, total
-    for first in range(0, parts[1], PARTS_TILE // block):
-        counts, pivots, offsets, _variances = load_parts(parts, first, own)
-        total += counts
-        gaps += tl.where(counts > 0, counts * ((pivots - pivot[None, :]) + offsets), 0.0)
-    count = tl.sum(total, 0)
+    count = tl.zeros([block], tl.float64)
+    gaps, squares = count, count
+    for first in range(0, part_count, PARTS_TILE // block):
+        counts, pivots, offsets, _variances = load_parts(parts, first, part_count, own)
+        count += tl.sum(counts, 0)
+        gaps += tl.sum(tl.where(counts > 0, counts * ((pivots - pivot[None, :]) + offsets), 0.0), 0)
     weight = 1 / tl.maximum(count, 1.0)
-    offset = tl.sum(gaps, 0) * weight
+    offset = gaps * weight
 
-    for first in range(0, parts[1], PARTS_TILE // block):
-        counts, pivots, offsets, variances = load_parts(parts, first, own)
+    for first in range(0, part_count, PARTS_TILE // block):
+        counts, pivots, offsets, variances = load_parts(parts, first, part_count, own)
         gap = (pivots - pivot[None, :]) + (offsets - offset[None, :])
-        squares += tl.where(counts > 0, counts * tl.fma(gap, gap, variances), 0.0)
-    variance = tl.sum(squares, 0) * weight
+        squares += tl.sum(tl.where(counts > 0, counts * tl.fma(gap, gap, variances), 0.0), 0)
+    variance = squares * weight
     nan_unless_finite = variance - variance
     return count, pivot, offset + nan_unless_finite, variance + nan_unless_finite
 

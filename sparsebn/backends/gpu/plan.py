@@ -16,15 +16,7 @@ from sparsebn.backends.gpu.gradient_sums import sum_gradients
 from sparsebn.backends.gpu.input_gradient import input_gradient
 from sparsebn.backends.gpu.launch import Dtypes, Interpreter, Launcher, Step, dtypes_of, form_of
 from sparsebn.backends.gpu.normalize import normalize
-from sparsebn.backends.gpu.steps import (
-    TABLE,
-    Parts,
-    as_written,
-    empty_tables,
-    finalizing,
-    measuring,
-    statistics_of,
-)
+from sparsebn.backends.gpu.steps import TABLE, empty_tables, finalizing, measuring, statistics_of
 from sparsebn.backends.gpu.tiles import appetite_for, share_out
 from sparsebn.backends.gpu.trend import TREND_ROWS, merge_gradients
 from sparsebn.backends.interface import Array, Layout, Parameters, Peers, Reserve, Signature, Update
@@ -77,7 +69,7 @@ class GpuPlan(Plan):
         if part_count is None:
             self.launch(steps, tables, writing)
         else:
-            parts = table.new_empty(layout[1], part_count * MOMENT_ROWS)
+            parts = table.new_empty(part_count * MOMENT_ROWS, layout[1])
             self.launch(steps, (x, parts), (parts, *tables, counter), writing)
         return table, report
 
@@ -97,7 +89,7 @@ class GpuPlan(Plan):
             outputs = for_parameters, x_grad, residual_grad
             return super().backward(reserve, table, x, y_grad, kept, *outputs)
         steps, part_count, work = self.backward_steps(layout, y_grad.dtype, x_grad.dtype)
-        parts = table.new_empty(layout[1], part_count * SUM_ROWS)
+        parts = table.new_empty(part_count * SUM_ROWS, layout[1])
         trend, grads = table.new_empty(TREND_ROWS, layout[1], dtype=work), self._empty_grads(table)
         self.launch(
             steps,
@@ -122,11 +114,9 @@ class GpuPlan(Plan):
         recentre: bool,
     ) -> tuple[Array, Array]:
         summing, part_count = self._summing(layout, y_grad.dtype, False)
-        parts = table.new_empty(layout[1], part_count * SUM_ROWS)
+        parts = table.new_empty(part_count * SUM_ROWS, layout[1])
         outputs = table.new_empty(SUM_ROWS, layout[1]), *self._empty_grads(table), None
-        merging = self._merging(
-            layout, as_written(part_count), dtypes_of(outputs), self.fusion, recentre
-        )
+        merging = self._merging(layout, part_count, dtypes_of(outputs), self.fusion, recentre)
         self.launch([summing, merging], (x, y_grad, kept, table, parts), (parts, table, *outputs))
         return outputs[0], outputs[1:3]
 
@@ -145,8 +135,7 @@ class GpuPlan(Plan):
         if sums is not None:
             trend = table.new_empty(TREND_ROWS, layout[1], dtype=self._gradient_work(x_grad.dtype))
             outputs = None, None, None, trend
-            one_part = 1, sums.stride(0), sums.stride(1)
-            merging = self._merging(layout, one_part, dtypes_of(outputs), None, True)
+            merging = self._merging(layout, 1, dtypes_of(outputs), None, True)
             self.launch([merging], (sums, table, *outputs))
         spreading = self._spreading(layout, y_grad.dtype, x_grad.dtype, trend is not None)
         self.launch([spreading], (x, y_grad, kept, table, trend, x_grad, residual_grad))
@@ -166,8 +155,7 @@ class GpuPlan(Plan):
             step, part_count = measuring(self.processors, layout, self.x, self.is_exact(epsilon))
             steps.append(step)
         settings = parameters, epsilon, update, self.precision, counting
-        parts = None if part_count is None else as_written(part_count)
-        steps.append(finalizing(self.processors, layout[1], parts, *settings))
+        steps.append(finalizing(self.processors, layout[1], part_count, *settings))
         return [*steps, self._normalizing(layout)], part_count
 
     @lru_cache(_REMEMBERED)  # noqa: B019
@@ -177,7 +165,7 @@ class GpuPlan(Plan):
         """Also gives the number of parts, and the trend's dtype."""
         summing, part_count = self._summing(layout, y_grad, x_grad.itemsize > self.x.itemsize)
         outputs = None, self.statistics, self.statistics, (work := self._gradient_work(x_grad))
-        merging = self._merging(layout, as_written(part_count), outputs, self.fusion, True)
+        merging = self._merging(layout, part_count, outputs, self.fusion, True)
         return [summing, merging, self._spreading(layout, y_grad, x_grad, True)], part_count, work
 
     def _normalizing(self, layout: Layout) -> Step:
@@ -199,14 +187,14 @@ class GpuPlan(Plan):
     def _merging(
         self,
         layout: Layout,
-        parts: Parts,
+        part_count: int,
         outputs: Dtypes,
         fusion: Fusion | None,
         recentre: bool,
     ) -> Step:
         grid, block = share_channels(layout[1], self.processors, True)
         form = form_of(merge_gradients, (TABLE, TABLE, *outputs), (fusion, recentre, block))
-        return Step(form, grid, (*parts, layout[1]))
+        return Step(form, grid, (part_count, layout[1]))
 
     def _spreading(
         self, layout: Layout, y_grad: torch.dtype, x_grad: torch.dtype, with_trend: bool

@@ -9,19 +9,11 @@ from sparsebn.backends.gpu.launch import Dtypes, Step, form_of
 from sparsebn.backends.gpu.moments import measure
 from sparsebn.backends.gpu.tiles import appetite_for, share_out
 from sparsebn.backends.interface import NO_UPDATE, Layout, Update
-from sparsebn.backends.tables import MOMENT_ROWS, REPORT_ROWS
+from sparsebn.backends.tables import REPORT_ROWS
 from sparsebn.dtypes import FLOAT32, PRECISIONS, Precision
 
 TABLE = torch.float64
 """The dtype of every table, and of the parts."""
-
-Parts = tuple[int, int, int]
-"""How many parts a matrix holds, and its strides."""
-
-
-def as_written(part_count: int) -> Parts:
-    """The summing kernels write the transpose: a row of parts for each channel."""
-    return part_count, 1, part_count * MOMENT_ROWS
 
 
 def statistics_of(precision: Precision) -> torch.dtype:
@@ -47,7 +39,7 @@ def measuring(processors: int, layout: Layout, x: torch.dtype, exact: bool) -> t
 def finalizing(
     processors: int,
     channels: int,
-    parts: Parts | None,
+    part_count: int | None,
     parameters: Dtypes,
     epsilon: float | None,
     update: Update | None,
@@ -55,15 +47,15 @@ def finalizing(
     counting: bool = False,
 ) -> Step:
     """For (table, report, *parameters). With parts, those come first and a counter comes last."""
-    grid, block = share_channels(channels, processors, parts is not None)
+    grid, block = share_channels(channels, processors, part_count is not None)
     dtypes = TABLE, statistics_of(precision), *parameters
-    if parts is None:
+    if part_count is None:
         form = form_of(from_running, dtypes, (epsilon is None, block))
         return Step(form, grid, (channels, epsilon or 0.0))
     update, counter = update or NO_UPDATE, torch.int64 if counting else None
     form = form_of(from_batch, (TABLE, *dtypes, counter), (update.unbiased, update.in_place, block))
     settings = epsilon or 0.0, update.keep, update.take, _largest(update, parameters, precision)
-    return Step(form, grid, (*parts, channels, *settings))
+    return Step(form, grid, (part_count, channels, *settings))
 
 
 def _largest(update: Update, parameters: Dtypes, precision: Precision) -> float:

@@ -212,18 +212,14 @@ def any_column(tiling: tl.constexpr, flags: tl.tensor) -> Any:
 def store_part(
     parts: tl.tensor, tiling: tl.constexpr, columns: tl.tuple, rows: tl.tuple, mask: tl.tensor
 ) -> None:
-    """Write this program's totals, where `mask` says, as parts of `len(rows)` rows each.
-
-    A channel's parts lie together, since one program will read them all.
-    """
+    """Write this program's totals, where `mask` says, as parts of `len(rows)` rows each."""
     column, channel = columns
     part = (tl.program_id(0) // tiling.blocks).to(tl.int64) * tiling.slots
     if not tiling.along_runs:
         part += column // (tiling.inner * tiling.channels) * tiling.inner + column % tiling.inner
         mask = mask & (column < tiling.width)
-    part += (tl.num_programs(0) // tiling.blocks).to(tl.int64) * tiling.slots * channel
     for row in tl.static_range(len(rows)):
-        tl.store(parts + part * len(rows) + row, rows[row], mask)
+        tl.store(parts + (part * len(rows) + row) * tiling.channels + channel, rows[row], mask)
 
 
 @triton.jit
