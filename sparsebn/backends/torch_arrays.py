@@ -127,6 +127,10 @@ def as_tensor(array: Array) -> Tensor:
     return torch.from_numpy(array)
 
 
+def is_packed_16_bit(vector: Tensor) -> bool:
+    return vector.dtype in (torch.float16, torch.bfloat16) and vector.is_contiguous()
+
+
 def _detached(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 

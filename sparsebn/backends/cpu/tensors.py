@@ -10,7 +10,7 @@ from sparsebn.backends.cpu.backend import CpuBackend
 from sparsebn.backends.cpu.copies import MIN_COPIED_ELEMENTS, copy_vector
 from sparsebn.backends.cpu.memory import MIN_HUGE_BYTES, ask_for_huge_pages
 from sparsebn.backends.interface import Array
-from sparsebn.backends.torch_arrays import TorchArrays
+from sparsebn.backends.torch_arrays import TorchArrays, is_packed_16_bit
 
 
 class CpuTensorBackend(TorchArrays, CpuBackend):
@@ -21,12 +21,11 @@ class CpuTensorBackend(TorchArrays, CpuBackend):
         return table if type(table) is np.ndarray else self.adopt(table, role).numpy(force=True)
 
     def as_parameter(self, vector: Array, written: bool) -> Array:
-        """Widens a half model's weights in a third of the time that PyTorch takes."""
-        dtype = vector.dtype
-        if written or dtype not in (torch.float16, torch.bfloat16) or not vector.is_contiguous():
+        """Widens a half model's weights itself, since PyTorch's cast is slow on so few numbers."""
+        if written or not is_packed_16_bit(vector):
             return super().as_parameter(vector, written)
         wide = np.empty(size := vector.numel(), np.float32)
-        copy_vector[dtype, np.float32](size, vector, wide)
+        copy_vector[vector.dtype, np.float32](size, vector, wide)
         return wide
 
     def pack(self, array: Array) -> Array:

@@ -14,7 +14,7 @@ from sparsebn.backends.gpu.steps import TABLE, empty_tables, finalizing, measuri
 from sparsebn.backends.interface import Array, Layout, Parameters, Signature, Update
 from sparsebn.backends.passes import Plan
 from sparsebn.backends.tables import MOMENT_ROWS
-from sparsebn.backends.torch_arrays import TorchArrays
+from sparsebn.backends.torch_arrays import TorchArrays, is_packed_16_bit
 from sparsebn.dtypes import Precision
 
 
@@ -29,8 +29,9 @@ class GpuBackend(TorchArrays):
 
     def as_parameter(self, vector: Array, written: bool) -> Array:
         """The kernels read 16-bit floats too, which spares a half model two launches."""
-        readable = vector.dtype in (torch.float16, torch.bfloat16) and vector.is_contiguous()
-        return vector if readable and not written else super().as_parameter(vector, written)
+        if written or not is_packed_16_bit(vector):
+            return super().as_parameter(vector, written)
+        return vector
 
     def moments(self, x: Array, layout: Layout, exact: bool) -> Array:
         step, part_count = measuring(self.launch.processors, layout, x.dtype, exact)
