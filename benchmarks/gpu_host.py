@@ -18,6 +18,8 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 CHANNELS, CALLS, ROUNDS = 64, 150, 7
+NEW_COUNTS = 1500
+"""More row counts than the backend remembers, so each is new, as a point cloud's is."""
 TARGET = 3
 
 
@@ -65,7 +67,7 @@ def serve() -> None:
     from sparsebn.torch import BatchNorm
 
     def cells(prefix: str, layer: Any, forward: Any, inputs: list[Any]) -> dict[str, Any]:
-        batches = cycle([(x.requires_grad_(), torch.ones_like(x)) for x in inputs])
+        batches = cycle([(x.requires_grad_(), x.detach()) for x in inputs])
         leaves = list(layer.parameters())
 
         def step() -> None:
@@ -79,9 +81,10 @@ def serve() -> None:
         }
 
     ours, stock = BatchNorm(CHANNELS), torch.nn.BatchNorm1d(CHANNELS)
-    # Row counts change from call to call, as they do on point clouds.
-    clouds = [torch.zeros(rows, CHANNELS, dtype=torch.float16) for rows in range(4, 36)]
-    runs = cells("", ours, lambda x: ours(x, activation="relu"), clouds)
+    points, runs = torch.zeros(4 + NEW_COUNTS, CHANNELS, dtype=torch.float16), {}
+    for prefix, counts in {"": 32, "a new row count, ": NEW_COUNTS}.items():
+        clouds = [points[: 4 + rows].detach() for rows in range(counts)]
+        runs |= cells(prefix, ours, lambda x: ours(x, activation="relu"), clouds)
     four_rows = [torch.randn(4, CHANNELS)]
     runs |= cells("BatchNorm1d on 4 CPU rows, ", stock, lambda x: stock(x).relu_(), four_rows)
     for _ in sys.stdin:

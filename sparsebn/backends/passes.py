@@ -75,10 +75,12 @@ class Plan(ABC):
         y: Array,
         peers: Peers | None,
         counter: Array | None,
+        reported: bool = True,
     ) -> tuple[Array, Array]:
         """Fill `y`, and give (table, report). Without an update, use the running statistics.
 
-        A `counter` is an int64 scalar, to which each update adds 1.
+        A `counter` is an int64 scalar, to which each update adds 1. A report that is not
+        `reported` may be None.
         """
         backend, parts = self.backend, None
         if update is not None:

@@ -37,12 +37,13 @@ def forward(
     row_major: bool = False,
     roles: Roles = PADDLE,
     counter: Any = None,
+    reported: bool = True,
 ) -> tuple[Array, Array, Reserve]:
     """Normalize by the batch's statistics, or by the running ones if there is no update.
 
     Gives (y, report, reserve). `y` has x's axis order in memory, unless it must be `row_major`.
-    The report is the backend's own: `release` gives its rows to a caller. A `counter` is a tensor
-    that counts the updates.
+    The report is the backend's own: `release` gives its rows to a caller. A GPU saves an
+    allocation if it is not `reported`. A `counter` is a tensor that counts the updates.
     """
     epsilon = checked_epsilon(epsilon, roles.epsilon)
     found = traits[()](x, axis, row_major, residual, parameters, counter)
@@ -59,14 +60,15 @@ def forward(
             y = backend.pack(x) if pack_x else backend.empty_like(x, x.dtype)
             addend = arranged(backend, residual, order) if pack_residual else residual
             vectors = _with_converted(backend, parameters, converted) if converted else parameters
+            source = y if pack_x else x
             table, report = plan.forward(
-                y if pack_x else x, layout, vectors, epsilon, update, addend, y, peers, counter
+                source, layout, vectors, epsilon, update, addend, y, peers, counter, reported
             )
             reserve = Reserve(plan.signature, table, x.shape, axis, layout, training, peers, order)
         else:
             inputs = Inputs(x, axis, row_major, roles)
             y, report, reserve = _check_and_run(
-                call, inputs, parameters, epsilon, update, activation, residual, out, peers, counter
+                call, inputs, parameters, epsilon, update, residual, out, peers, counter, reported
             )
     except NegativeVarianceError as error:
         raise ValueError(f"{roles.variance} is negative in {error}") from None
@@ -83,12 +85,13 @@ def _check_and_run(
     parameters: Parameters,
     epsilon: float,
     update: Update | None,
-    activation: Activation | None,
     residual: Any,
     out: Any,
     peers: Peers | None,
     counter: Any,
+    reported: bool,
 ) -> tuple[Array, Array, Reserve]:
+    kinds, _, activation = call
     statistics = f"{inputs.roles.mean} and {inputs.roles.variance}"
     if (parameters[0] is None) != (parameters[1] is None):
         raise ValueError(
@@ -107,10 +110,10 @@ def _check_and_run(
     signature = Signature(inputs.precision.name, *dtypes, activation)
     plan = backend.plan(signature)
 
-    counted = counter if call[0] and inputs.is_counter(counter) else None
+    counted = counter if kinds and inputs.is_counter(counter) else None
     running = zip(parameters[:2], vectors[:2], strict=True) if written else ()
     copies: list[Any] = [(given, copy) for given, copy in running if given is not copy]
-    regular = call[0] and out is None and counted is counter and not copies
+    regular = kinds and out is None and counted is counter and not copies
     # A regular residual needed no change, unless it was to its byte order or library.
     if regular and (addend is None or addend.dtype is residual.dtype):
         _approve(call, plan, inputs, vectors, parameters)
@@ -118,7 +121,7 @@ def _check_and_run(
         update = update._replace(largest=min(precision_of(v.dtype).largest for v, _ in copies))
 
     table, report = plan.forward(
-        inputs.x, layout, vectors, epsilon, update, addend, y, peers, counted
+        inputs.x, layout, vectors, epsilon, update, addend, y, peers, counted, reported
     )
     if counted is not counter:
         counter += 1

@@ -26,9 +26,11 @@ def forward(
     training, momentum, eps, activation, peers = settings
     update = pytorch_update(momentum) if training else None
     row_major = not is_channels_last(x)
+    out, reported = None, False  # Keywords would slow a small call.
     return core.forward(
-        x, 1, parameters, eps, update, activation, residual, None, peers, row_major, PYTORCH, steps
-    )
+        x, 1, parameters, eps, update, activation, residual, out,
+        peers, row_major, PYTORCH, steps, reported,
+    )  # fmt: skip
 
 
 def is_channels_last(x: Tensor) -> bool:

@@ -21,8 +21,8 @@ FLOATS = "float32", "float64"
 @pytest.fixture
 def fresh_tilings():
     def forget():
-        for remembered in (tiles.share_out, GpuPlan.forward_steps, GpuPlan.backward_steps):
-            remembered.cache_clear()
+        GpuPlan.forward_steps.cache_clear()
+        GpuPlan.backward_steps.cache_clear()
 
     forget()
     yield

@@ -74,13 +74,11 @@ def check_launches(libcuda):
         return 0
 
     def launch(steps, *operands):
-        for step, tensors in zip(steps, operands, strict=True):
+        for (form, programs, numbers), tensors in zip(steps, operands, strict=True):
             values = [tensor.data_ptr() for tensor in tensors if tensor is not None]
-            packed = [
-                struct.pack("d" if type(v) is float else "q", v) for v in (*values, *step.numbers)
-            ]
-            shape = [step.grid.programs, 1, 1, step.grid.threads, 1, 1]
-            sent.append((step.form.kernel.__name__, 0, STREAM, shape, packed))
+            packed = [struct.pack("d" if type(v) is float else "q", v) for v in (*values, *numbers)]
+            shape = [programs, 1, 1, form.threads, 1, 1]
+            sent.append((form.kernel.__name__, 0, STREAM, shape, packed))
         launcher(steps, *operands)
 
     ctypes.c_void_p.in_dll(libcuda, "on_launch").value = ctypes.cast(

@@ -57,6 +57,7 @@ class CpuPlan(Plan):
         y: Array,
         peers: Peers | None,
         counter: Array | None,
+        reported: bool = True,
     ) -> tuple[Array, Array]:
         outer, channels, inner = layout
         size = outer * channels * inner

@@ -8,9 +8,11 @@ from functools import cache
 
 import torch
 
-from sparsebn.backends.gpu.launch import Interpreter, Launcher, Tensors, dtypes_of
+from sparsebn.backends.gpu.channels import with_parts
+from sparsebn.backends.gpu.launch import Interpreter, Launcher, dtypes_of
 from sparsebn.backends.gpu.plan import GpuPlan
 from sparsebn.backends.gpu.steps import TABLE, empty_tables, finalizing, measuring, statistics_of
+from sparsebn.backends.gpu.tiles import pattern_of, share_out
 from sparsebn.backends.interface import Array, Layout, Parameters, Signature, Update
 from sparsebn.backends.passes import Plan
 from sparsebn.backends.tables import MOMENT_ROWS
@@ -34,7 +36,8 @@ class GpuBackend(TorchArrays):
         return vector
 
     def moments(self, x: Array, layout: Layout, exact: bool) -> Array:
-        step, part_count = measuring(self.launch.processors, layout, x.dtype, exact)
+        form = measuring(pattern_of(layout), x.dtype, exact)
+        step, part_count = share_out(form, layout, self.launch.processors)
         parts = torch.empty(part_count * MOMENT_ROWS, layout[1], dtype=TABLE, device=self.device)
         self.launch([step], (x, parts))
         return parts
@@ -50,11 +53,11 @@ class GpuBackend(TorchArrays):
     ) -> tuple[Array, Array]:
         beside = torch.empty(0, device=self.device)
         table, report = empty_tables(beside, channels, statistics_of(precision))
-        tensors: Tensors = table, report, *parameters
-        part_count = None
-        if parts is not None:
-            tensors = parts.contiguous(), *tensors, None
-            part_count = parts.shape[0] // MOMENT_ROWS
-        settings = dtypes_of(parameters), epsilon, update, precision
-        self.launch([finalizing(self.launch.processors, channels, part_count, *settings)], tensors)
+        settings = channels, dtypes_of(parameters), epsilon, update, precision
+        if parts is None:
+            self.launch([finalizing(None, *settings)], (table, report, *parameters))
+        else:
+            merging = finalizing(self.launch.processors, *settings)
+            tensors = parts.contiguous(), table, report, *parameters, None
+            self.launch([with_parts(len(parts) // MOMENT_ROWS, merging)], tensors)
         return table, report

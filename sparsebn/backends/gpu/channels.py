@@ -1,12 +1,11 @@
 """What the per-channel kernels share. A program takes a block of channels, and all their parts."""
 
-from functools import cache
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from sparsebn.backends.gpu.launch import Grid
+from sparsebn.backends.gpu.launch import Dtypes, Step, form_of
 
 PARTS_TILE = tl.constexpr(512)
 
@@ -14,12 +13,19 @@ _PART_ROWS = tl.constexpr(4)  # Of moments and of gradient sums alike.
 _THREADS = 64
 
 
-@cache
-def share_channels(channels: int, processors: int, merging: bool) -> tuple[Grid, int]:
-    """The grid and the block. Merging is float64 work, so it is spread over every processor."""
-    block = min(triton.next_power_of_2(triton.cdiv(channels, processors)), _THREADS)
-    block = block if merging else _THREADS
-    return Grid(triton.cdiv(channels, block), _THREADS), block
+def for_each_channel(
+    kernel: Any, dtypes: Dtypes, constants: tuple[Any, ...], channels: int, processors: int | None
+) -> Step:
+    """Merging is float64 work, so it is spread over `processors`. Other kernels give none."""
+    share = triton.next_power_of_2(triton.cdiv(channels, processors)) if processors else _THREADS
+    block = min(share, _THREADS)
+    form = form_of(kernel, dtypes, (*constants, block), _THREADS)
+    return form, triton.cdiv(channels, block), (channels,)
+
+
+def with_parts(part_count: int, merging: Step) -> Step:
+    form, programs, numbers = merging
+    return form, programs, (part_count, *numbers)
 
 
 @triton.jit

@@ -131,4 +131,5 @@ def _record(
     scales, biases = _given(scale, own, 1), _given(bias, own, 0)
     store_rows(table, own, (count, pivot, offset, variance, invstd, scales, biases))
     store_lines(table, own, (pivot, offset, invstd, scales, biases))
-    store_rows(report, own, (running[0], running[1], pivot + offset, invstd, variance))
+    if report is not None:
+        store_rows(report, own, (running[0], running[1], pivot + offset, invstd, variance))

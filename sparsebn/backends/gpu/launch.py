@@ -10,7 +10,7 @@ A kernel lists its tensors first, then its numbers, then its constants.
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,14 +38,6 @@ _ALIGNMENT = 16
 _REGISTER_LIMITS = 64, 80, 128, 255  # Room for 4, 3, 2 and 1 programs of 256 threads.
 
 
-class Grid(NamedTuple):
-    """How many programs to run, and what each gets. The last two must follow from the variant."""
-
-    programs: int
-    threads: int
-    registers: int = _REGISTER_LIMITS[-1]
-
-
 @dataclass(frozen=True, eq=False)
 class Form:
     """A kernel for tensors of these dtypes. Made once for each value, to keep what is compiled."""
@@ -53,20 +45,16 @@ class Form:
     kernel: Any
     dtypes: Dtypes
     constants: tuple[Hashable, ...]
+    threads: int
+    registers: int = _REGISTER_LIMITS[-1]
     loaded: dict[tuple[int, bool], tuple[Any, ...]] = field(default_factory=dict)
     """By the device, and by whether all the tensors are aligned."""
 
 
 form_of = cache(Form)
 
-
-@dataclass(slots=True)
-class Step:
-    """A launch that lacks only its tensors."""
-
-    form: Form
-    grid: Grid
-    numbers: tuple[float, ...]
+Step = tuple[Form, int, tuple[float, ...]]
+"""A launch that lacks only its tensors: the form, how many programs run it, and their numbers."""
 
 
 class Launcher:
@@ -85,7 +73,7 @@ class Launcher:
                 raise RuntimeError(f"Triton {triton.__version__} is older than 3.6")
             if self.target.backend == "cuda" and self.target.arch < _OLDEST_NVIDIA:
                 raise RuntimeError("Triton needs a card of compute capability 8.0 or more")
-            self._compile(Form(_nothing, (None,), ()), Grid(1, 64), True)
+            self._compile(Form(_nothing, (None,), (), 64), True)
 
     def __call__(self, steps: Sequence[Step], *operands: Tensors) -> None:
         """Launch each step on its tensors."""
@@ -93,24 +81,24 @@ class Launcher:
             with self.on_device(self.index):
                 return self(steps, *operands)
         stream = self.driver.get_current_stream(self.index)
-        for step, tensors in zip(steps, operands, strict=True):
-            form, addresses, bits = step.form, [], 0
-            for tensor in tensors:
+        for place, (form, programs, numbers) in enumerate(steps):
+            addresses, bits = [], 0
+            for tensor in operands[place]:
                 addresses.append(address := 0 if tensor is None else tensor.data_ptr())
                 bits |= address
             key = self.index, bits % _ALIGNMENT == 0
             if (loaded := form.loaded.get(key)) is None:
-                variant = self._compile(form, step.grid, key[1])
+                variant = self._compile(form, key[1])
                 loaded = form.loaded[key] = variant.run, variant.function, variant.packed_metadata
             run, function, metadata = loaded
             # As in Triton's own launch, but with no metadata for profilers, nor their hooks.
             run(
-                step.grid.programs, 1, 1, stream, function, metadata, None, None, None,
-                *addresses, *step.numbers, *form.constants,
+                programs, 1, 1, stream, function, metadata, None, None, None,
+                *addresses, *numbers, *form.constants,
             )  # fmt: skip
         return None
 
-    def _compile(self, form: Form, grid: Grid, aligned: bool) -> Any:
+    def _compile(self, form: Form, aligned: bool) -> Any:
         kernel, constants, names = form.kernel, form.constants, form.kernel.arg_names
         pointers = dict(zip(names, form.dtypes, strict=False))
         fixed: dict[str, Any] = {name: None for name, dtype in pointers.items() if dtype is None}
@@ -125,13 +113,13 @@ class Launcher:
             else:
                 signature[name] = _NUMBERS[kernel.fn.__annotations__[name]]
 
-        return self._load(ASTSource(kernel, signature, fixed, attributes), grid)
+        return self._load(ASTSource(kernel, signature, fixed, attributes), form)
 
-    def _load(self, source: Any, grid: Grid) -> Any:
-        """Compile within the grid's registers, or the next limit at which the kernel fits."""
+    def _load(self, source: Any, form: Form) -> Any:
+        """Compile within the form's registers, or the next limit at which the kernel fits."""
         # The paired sums and the ReLU's gate count on every rounding being where it is written.
-        options = {"num_warps": grid.threads // self.target.warp_size, "enable_fp_fusion": False}
-        limits = [{"maxnreg": limit} for limit in _REGISTER_LIMITS if limit >= grid.registers]
+        options = {"num_warps": form.threads // self.target.warp_size, "enable_fp_fusion": False}
+        limits = [{"maxnreg": limit} for limit in _REGISTER_LIMITS if limit >= form.registers]
         for limit in limits if self.target.backend == "cuda" else [{}]:
             variant = triton.compile(source, self.target, options | limit)
             variant[1, 1, 1]  # Builds the launcher and loads the code, but launches nothing.
@@ -147,11 +135,10 @@ class Interpreter:
     processors = 2
 
     def __call__(self, steps: Sequence[Step], *operands: Tensors) -> None:
-        for step, tensors in zip(steps, operands, strict=True):
-            form = step.form
+        for (form, programs, numbers), tensors in zip(steps, operands, strict=True):
             assert dtypes_of(tensors) == form.dtypes  # A launcher takes this on trust.
             with np.errstate(all="ignore"):
-                form.kernel[step.grid.programs,](*tensors, *step.numbers, *form.constants)
+                form.kernel[programs,](*tensors, *numbers, *form.constants)
 
 
 def dtypes_of(tensors: Tensors) -> Dtypes:

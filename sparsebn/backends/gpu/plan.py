@@ -1,30 +1,36 @@
 """Launches each pass for a signature: three kernels in each direction, and two in inference.
 
 To spare the host, a direction's steps are remembered for each layout, so that a call only
-allocates and launches.
+allocates and launches. Point clouds seldom repeat a row count, so all that does not depend on it is
+remembered apart.
 """
 
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import torch
 import triton.language as tl
 
 from sparsebn.backends.gpu.activations import Fusion
-from sparsebn.backends.gpu.channels import share_channels
+from sparsebn.backends.gpu.channels import for_each_channel, with_parts
 from sparsebn.backends.gpu.coefficients import GPU_TABLE_ROWS, fit_lines
 from sparsebn.backends.gpu.gradient_sums import sum_gradients
 from sparsebn.backends.gpu.input_gradient import input_gradient
-from sparsebn.backends.gpu.launch import Dtypes, Interpreter, Launcher, Step, dtypes_of, form_of
+from sparsebn.backends.gpu.launch import Dtypes, Form, Interpreter, Launcher, Step, dtypes_of
 from sparsebn.backends.gpu.normalize import normalize
-from sparsebn.backends.gpu.steps import TABLE, empty_tables, finalizing, measuring, statistics_of
-from sparsebn.backends.gpu.tiles import appetite_for, share_out
+from sparsebn.backends.gpu.steps import (
+    REMEMBERED,
+    TABLE,
+    empty_tables,
+    finalizing,
+    measuring,
+    statistics_of,
+)
+from sparsebn.backends.gpu.tiles import Pattern, appetite_for, for_each_tile, pattern_of, share_out
 from sparsebn.backends.gpu.trend import TREND_ROWS, merge_gradients
 from sparsebn.backends.interface import Array, Layout, Parameters, Peers, Reserve, Signature, Update
 from sparsebn.backends.passes import Backend, Plan
 from sparsebn.backends.tables import MOMENT_ROWS, SUM_ROWS, TABLE_ROWS
 from sparsebn.dtypes import PRECISIONS
-
-_REMEMBERED = 1024
 
 
 class GpuPlan(Plan):
@@ -56,15 +62,16 @@ class GpuPlan(Plan):
         y: Array,
         peers: Peers | None,
         counter: Array | None,
+        reported: bool = True,
     ) -> tuple[Array, Array]:
         if peers is not None:
             return super().forward(
                 x, layout, parameters, epsilon, update, residual, y, peers, counter
             )
         steps, part_count = self.forward_steps(
-            layout, dtypes_of(parameters), epsilon, update, counter is not None
+            layout, dtypes_of(parameters), epsilon, update, reported, counter is not None
         )
-        table, report = empty_tables(x, layout[1], self.statistics)
+        table, report = empty_tables(x, layout[1], self.statistics if reported else None)
         tables, writing = (table, report, *parameters), (x, residual, y, table)
         if part_count is None:
             self.launch(steps, tables, writing)
@@ -102,7 +109,8 @@ class GpuPlan(Plan):
     def normalize(
         self, x: Array, layout: Layout, table: Array, residual: Array | None, y: Array
     ) -> None:
-        self.launch([self._normalizing(layout)], (x, residual, y, self._with_lines(table)))
+        step, _ = share_out(self._normalizing(pattern_of(layout)), layout, self.processors)
+        self.launch([step], (x, residual, y, self._with_lines(table)))
 
     def gradient_sums(
         self,
@@ -113,11 +121,13 @@ class GpuPlan(Plan):
         kept: Array | None,
         recentre: bool,
     ) -> tuple[Array, Array]:
-        summing, part_count = self._summing(layout, y_grad.dtype, False)
+        form = self._summing(pattern_of(layout), y_grad.dtype, False)
+        summing, part_count = share_out(form, layout, self.processors)
         parts = table.new_empty(part_count * SUM_ROWS, layout[1])
         outputs = table.new_empty(SUM_ROWS, layout[1]), *self._empty_grads(table), None
-        merging = self._merging(layout, part_count, dtypes_of(outputs), self.fusion, recentre)
-        self.launch([summing, merging], (x, y_grad, kept, table, parts), (parts, table, *outputs))
+        merging = self._merging(layout[1], dtypes_of(outputs), self.fusion, recentre)
+        steps = summing, with_parts(part_count, merging)
+        self.launch(steps, (x, y_grad, kept, table, parts), (parts, table, *outputs))
         return outputs[0], outputs[1:3]
 
     def input_gradient(
@@ -135,78 +145,80 @@ class GpuPlan(Plan):
         if sums is not None:
             trend = table.new_empty(TREND_ROWS, layout[1], dtype=self._gradient_work(x_grad.dtype))
             outputs = None, None, None, trend
-            merging = self._merging(layout, 1, dtypes_of(outputs), None, True)
-            self.launch([merging], (sums, table, *outputs))
-        spreading = self._spreading(layout, y_grad.dtype, x_grad.dtype, trend is not None)
+            merging = self._merging(layout[1], dtypes_of(outputs), None, True)
+            self.launch([with_parts(1, merging)], (sums, table, *outputs))
+        form = self._spreading(pattern_of(layout), y_grad.dtype, x_grad.dtype, trend is not None)
+        spreading, _ = share_out(form, layout, self.processors)
         self.launch([spreading], (x, y_grad, kept, table, trend, x_grad, residual_grad))
 
-    @lru_cache(_REMEMBERED)  # noqa: B019  # Plans last as long as the process.
+    @lru_cache(REMEMBERED)  # noqa: B019  # Plans last as long as the process.
     def forward_steps(
         self,
         layout: Layout,
         parameters: Dtypes,
         epsilon: float,
         update: Update | None,
+        reported: bool,
         counting: bool,
     ) -> tuple[list[Step], int | None]:
         """Also gives the number of parts, if the statistics are the batch's."""
-        steps, part_count = [], None
-        if update is not None:
-            step, part_count = measuring(self.processors, layout, self.x, self.is_exact(epsilon))
-            steps.append(step)
-        settings = parameters, epsilon, update, self.precision, counting
-        steps.append(finalizing(self.processors, layout[1], part_count, *settings))
-        return [*steps, self._normalizing(layout)], part_count
+        pattern, processors = pattern_of(layout), self.processors
+        writing, _ = share_out(self._normalizing(pattern), layout, processors)
+        settings = layout[1], parameters, epsilon, update, self.precision, reported, counting
+        if update is None:
+            return [finalizing(None, *settings), writing], None
+        form = measuring(pattern, self.x, self.is_exact(epsilon))
+        summing, part_count = share_out(form, layout, processors)
+        merging = with_parts(part_count, finalizing(processors, *settings))
+        return [summing, merging, writing], part_count
 
-    @lru_cache(_REMEMBERED)  # noqa: B019
+    @lru_cache(REMEMBERED)  # noqa: B019
     def backward_steps(
         self, layout: Layout, y_grad: torch.dtype, x_grad: torch.dtype
     ) -> tuple[list[Step], int, torch.dtype]:
         """Also gives the number of parts, and the trend's dtype."""
-        summing, part_count = self._summing(layout, y_grad, x_grad.itemsize > self.x.itemsize)
-        outputs = None, self.statistics, self.statistics, (work := self._gradient_work(x_grad))
-        merging = self._merging(layout, part_count, outputs, self.fusion, True)
-        return [summing, merging, self._spreading(layout, y_grad, x_grad, True)], part_count, work
+        pattern, processors, work = pattern_of(layout), self.processors, self._gradient_work(x_grad)
+        form = self._summing(pattern, y_grad, x_grad.itemsize > self.x.itemsize)
+        summing, part_count = share_out(form, layout, processors)
+        outputs = None, self.statistics, self.statistics, work
+        merging = with_parts(part_count, self._merging(layout[1], outputs, self.fusion, True))
+        writing, _ = share_out(self._spreading(pattern, y_grad, x_grad, True), layout, processors)
+        return [summing, merging, writing], part_count, work
 
-    def _normalizing(self, layout: Layout) -> Step:
+    @cache  # noqa: B019
+    def _normalizing(self, pattern: Pattern) -> Form:
         reads = 1 if self.residual is None else 2
         appetite = appetite_for("write", self.itemsize, reads, self.fusion.smooth)
-        tiling, grid, extent, _ = share_out(layout, appetite, self.processors)
         dtypes = self.x, self.residual, self.y, TABLE
-        return Step(form_of(normalize, dtypes, (tiling, self.fusion)), grid, extent)
+        return for_each_tile(normalize, dtypes, (self.fusion,), pattern, appetite)
 
-    def _summing(self, layout: Layout, y_grad: torch.dtype, exact: bool) -> tuple[Step, int]:
-        """Also gives the number of parts. `exact` rules out float32."""
+    @cache  # noqa: B019
+    def _summing(self, pattern: Pattern, y_grad: torch.dtype, exact: bool) -> Form:
+        """`exact` rules out float32."""
         itemsize = max(self.itemsize, y_grad.itemsize)
         appetite = appetite_for("sum", itemsize, self.backward_reads, self.fusion.smooth)
-        tiling, grid, extent, part_count = share_out(layout, appetite, self.processors)
         dtypes = self.x, y_grad, self.kept, TABLE, TABLE
-        form = form_of(sum_gradients, dtypes, (tiling, self.fusion, exact or itemsize == 8))
-        return Step(form, grid, extent), part_count
+        constants = self.fusion, exact or itemsize == 8
+        return for_each_tile(sum_gradients, dtypes, constants, pattern, appetite)
 
+    @cache  # noqa: B019
     def _merging(
-        self,
-        layout: Layout,
-        part_count: int,
-        outputs: Dtypes,
-        fusion: Fusion | None,
-        recentre: bool,
+        self, channels: int, outputs: Dtypes, fusion: Fusion | None, recentre: bool
     ) -> Step:
-        grid, block = share_channels(layout[1], self.processors, True)
-        form = form_of(merge_gradients, (TABLE, TABLE, *outputs), (fusion, recentre, block))
-        return Step(form, grid, (part_count, layout[1]))
+        dtypes, constants = (TABLE, TABLE, *outputs), (fusion, recentre)
+        return for_each_channel(merge_gradients, dtypes, constants, channels, self.processors)
 
+    @cache  # noqa: B019
     def _spreading(
-        self, layout: Layout, y_grad: torch.dtype, x_grad: torch.dtype, with_trend: bool
-    ) -> Step:
+        self, pattern: Pattern, y_grad: torch.dtype, x_grad: torch.dtype, with_trend: bool
+    ) -> Form:
         itemsize = max(self.itemsize, y_grad.itemsize, x_grad.itemsize)
         appetite = appetite_for("write", itemsize, self.backward_reads, self.fusion.smooth)
-        tiling, grid, extent, _ = share_out(layout, appetite, self.processors)
         work = self._gradient_work(x_grad)
         trend = work if with_trend else None
         dtypes = self.x, y_grad, self.kept, TABLE, trend, x_grad, self.residual
-        form = form_of(input_gradient, dtypes, (tiling, self.fusion, work is torch.float64))
-        return Step(form, grid, extent)
+        constants = self.fusion, work is torch.float64
+        return for_each_tile(input_gradient, dtypes, constants, pattern, appetite)
 
     def _gradient_work(self, x_grad: torch.dtype) -> torch.dtype:
         return torch.float64 if self.wide or x_grad.itemsize == 8 else torch.float32
@@ -223,6 +235,5 @@ class GpuPlan(Plan):
             return table
         completed = table.new_empty(GPU_TABLE_ROWS, channels)
         completed[:TABLE_ROWS] = table[:TABLE_ROWS]
-        grid, block = share_channels(channels, self.processors, False)
-        self.launch([Step(form_of(fit_lines, (TABLE,), (block,)), grid, (channels,))], (completed,))
+        self.launch([for_each_channel(fit_lines, (TABLE,), (), channels, None)], (completed,))
         return completed

@@ -1,19 +1,24 @@
 """The steps of the forward's first two kernels, which are the same for every signature."""
 
+from functools import cache, lru_cache
+
 import torch
 
-from sparsebn.backends.gpu.channels import share_channels
+from sparsebn.backends.gpu.channels import for_each_channel
 from sparsebn.backends.gpu.coefficients import GPU_TABLE_ROWS
 from sparsebn.backends.gpu.finalize import from_batch, from_running
-from sparsebn.backends.gpu.launch import Dtypes, Step, form_of
+from sparsebn.backends.gpu.launch import Dtypes, Form, Step
 from sparsebn.backends.gpu.moments import measure
-from sparsebn.backends.gpu.tiles import appetite_for, share_out
-from sparsebn.backends.interface import NO_UPDATE, Layout, Update
+from sparsebn.backends.gpu.tiles import Pattern, appetite_for, for_each_tile
+from sparsebn.backends.interface import NO_UPDATE, Update
 from sparsebn.backends.tables import REPORT_ROWS
 from sparsebn.dtypes import FLOAT32, PRECISIONS, Precision
 
 TABLE = torch.float64
 """The dtype of every table, and of the parts."""
+
+REMEMBERED = 1024
+"""The limit on each cache whose keys can keep changing, as row counts and momenta do."""
 
 
 def statistics_of(precision: Precision) -> torch.dtype:
@@ -21,41 +26,46 @@ def statistics_of(precision: Precision) -> torch.dtype:
 
 
 def empty_tables(
-    beside: torch.Tensor, channels: int, statistics: torch.dtype
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The table and the report, which `finalizing` fills."""
+    beside: torch.Tensor, channels: int, report: torch.dtype | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The table and, given a dtype, the report. `finalizing` fills them."""
     table = beside.new_empty(GPU_TABLE_ROWS, channels, dtype=TABLE)
-    return table, table.new_empty(REPORT_ROWS, channels, dtype=statistics)
+    return table, None if report is None else table.new_empty(REPORT_ROWS, channels, dtype=report)
 
 
-def measuring(processors: int, layout: Layout, x: torch.dtype, exact: bool) -> tuple[Step, int]:
-    """For (x, parts). Also gives the number of parts."""
+@cache
+def measuring(pattern: Pattern, x: torch.dtype, exact: bool) -> Form:
+    """For (x, parts)."""
     appetite = appetite_for("measure", x.itemsize, 1, False)
-    tiling, grid, extent, part_count = share_out(layout, appetite, processors)
-    form = form_of(measure, (x, TABLE), (tiling, exact or x.itemsize == 8))
-    return Step(form, grid, extent), part_count
+    return for_each_tile(measure, (x, TABLE), (exact or x.itemsize == 8,), pattern, appetite)
 
 
+@lru_cache(REMEMBERED)
 def finalizing(
-    processors: int,
+    processors: int | None,
     channels: int,
-    part_count: int | None,
     parameters: Dtypes,
     epsilon: float | None,
     update: Update | None,
     precision: Precision,
+    reported: bool = True,
     counting: bool = False,
 ) -> Step:
-    """For (table, report, *parameters). With parts, those come first and a counter comes last."""
-    grid, block = share_channels(channels, processors, part_count is not None)
-    dtypes = TABLE, statistics_of(precision), *parameters
-    if part_count is None:
-        form = form_of(from_running, dtypes, (epsilon is None, block))
-        return Step(form, grid, (channels, epsilon or 0.0))
-    update, counter = update or NO_UPDATE, torch.int64 if counting else None
-    form = form_of(from_batch, (TABLE, *dtypes, counter), (update.unbiased, update.in_place, block))
-    settings = epsilon or 0.0, update.keep, update.take, _largest(update, parameters, precision)
-    return Step(form, grid, (part_count, channels, *settings))
+    """For (table, report, *parameters).
+
+    With `processors` it merges: then parts come first, and a counter comes last.
+    """
+    dtypes = TABLE, statistics_of(precision) if reported else None, *parameters
+    constants: tuple[bool, ...]
+    settings: tuple[float, ...]
+    if processors is None:
+        kernel, constants, settings = from_running, (epsilon is None,), ()
+    else:
+        update, dtypes = update or NO_UPDATE, (TABLE, *dtypes, torch.int64 if counting else None)
+        kernel, constants = from_batch, (update.unbiased, update.in_place)
+        settings = update.keep, update.take, _largest(update, parameters, precision)
+    form, programs, _ = for_each_channel(kernel, dtypes, constants, channels, processors)
+    return form, programs, (channels, epsilon or 0.0, *settings)
 
 
 def _largest(update: Update, parameters: Dtypes, precision: Precision) -> float:

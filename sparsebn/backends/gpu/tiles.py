@@ -8,17 +8,20 @@ Channels first, a program takes one channel, whose runs are cut into rows of one
 """
 
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from math import gcd, lcm
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from sparsebn.backends.gpu.launch import Grid
+from sparsebn.backends.gpu.launch import Dtypes, Form, Step, form_of
 from sparsebn.backends.interface import Layout
 
 THREADS = 256
+
+Pattern = tuple[int, bool, int, bool]
+"""All that a tiling takes from a layout: (channels, along runs, inner, needs 64-bit offsets)."""
 
 _MOST_LANES, _MOST_COLUMNS, _MIN_RUN = 8, 64, 16
 _PROGRAMS_PER_PROCESSOR = 4
@@ -56,21 +59,11 @@ class Tiling:
     """A channel's columns, each of which gives a partial sum."""
     ragged: bool
     """Whether the array can end in the middle of a row."""
-    backwards: bool
-    """A writing pass starts with the rows that the summing pass has left in the cache."""
+    summing: bool
+    """If not, the pass starts at the end, with the rows that the sums have left in the cache."""
     index: Any
 
 
-class Sharing(NamedTuple):
-    tiling: Tiling
-    grid: Grid
-    extent: tuple[int, int, int, int]
-    """The whole rows, those of one program, those of one run, and the elements left over."""
-    parts: int
-    """How many partial sums each channel ends up with."""
-
-
-@cache
 def appetite_for(job: str, itemsize: int, arrays: int, smooth: bool) -> Appetite:
     """For a kernel that reads this many arrays, the widest of which has this itemsize."""
     # Each lane of the gradient sums takes ten registers, so 16-bit data gets twice the loads there.
@@ -79,29 +72,46 @@ def appetite_for(job: str, itemsize: int, arrays: int, smooth: bool) -> Appetite
     return Appetite(lanes, depth, 80 if smooth or itemsize == 8 else 64, job != "write")
 
 
-@lru_cache(maxsize=1024)
-def share_out(layout: Layout, appetite: Appetite, processors: int) -> Sharing:
-    outer, channels, inner = layout if layout[2] else (0, layout[1], 1)
-    size = outer * channels * inner
+def pattern_of(layout: Layout) -> Pattern:
+    """Along runs, `inner` is the longest vector that divides them."""
+    outer, channels, inner = layout
+    large = outer * channels * inner > _MAX_INT32_SIZE
     if inner >= _MIN_RUN:
-        vector = gcd(inner, appetite.lanes)
-        tiling = _tiling(channels, True, vector, appetite, size > _MAX_INT32_SIZE)
-        rows, run, leftover = outer * inner // vector, inner // vector, 0
+        return channels, True, gcd(inner, _MOST_LANES), large
+    return channels, False, inner or 1, large
+
+
+def for_each_tile(
+    kernel: Any, dtypes: Dtypes, constants: tuple[Any, ...], pattern: Pattern, appetite: Appetite
+) -> Form:
+    channels, along_runs, inner, large = pattern
+    inner = min(inner, appetite.lanes) if along_runs else inner
+    tiling = _tiling(channels, along_runs, inner, appetite, large)
+    return form_of(kernel, dtypes, (tiling, *constants), THREADS, appetite.registers)
+
+
+def share_out(form: Form, layout: Layout, processors: int) -> tuple[Step, int]:
+    """Also gives the number of partial sums that each channel ends up with.
+
+    The numbers are the whole rows, those of one program, those of one run, and the elements left.
+    """
+    tiling: Any = form.constants[0]
+    outer, channels, inner = layout
+    if tiling.along_runs:
+        run, leftover = inner // tiling.width, 0
+        rows = outer * run
     else:
-        tiling = _tiling(channels, False, inner, appetite, size > _MAX_INT32_SIZE)
-        (rows, leftover), run = divmod(size, tiling.width), 0
+        (rows, leftover), run = divmod(outer * channels * inner, tiling.width), 0
     share = tiling.height * tiling.depth
-    if appetite.summing:
+    if tiling.summing:
         steps = -(-rows * tiling.blocks // (share * processors * _PROGRAMS_PER_PROCESSOR))
         share *= min(max(steps, _FEWEST_TERMS // tiling.depth, 1), _MOST_TERMS // tiling.depth)
     splits = -(-rows // share) or 1
-    grid = Grid(splits * tiling.blocks, THREADS, appetite.registers)
-    return Sharing(tiling, grid, (rows, share, run, leftover), splits * tiling.slots)
+    return (form, splits * tiling.blocks, (rows, share, run, leftover)), splits * tiling.slots
 
 
 @cache
 def _tiling(channels: int, along_runs: bool, inner: int, appetite: Appetite, large: bool) -> Tiling:
-    """Along runs, `inner` is the longest vector that divides them."""
     lanes, depth = appetite.lanes, appetite.depth
     if along_runs:
         width, breadth, blocks, slots = inner, inner, channels, 1
@@ -116,7 +126,7 @@ def _tiling(channels: int, along_runs: bool, inner: int, appetite: Appetite, lar
     height, ragged = THREADS * lanes // breadth, not along_runs and width != channels * inner
     index = tl.int64 if large else tl.int32
     shape = width, breadth, height, depth, blocks, slots, ragged
-    return Tiling(channels, along_runs, inner, *shape, not appetite.summing, index)
+    return Tiling(channels, along_runs, inner, *shape, appetite.summing, index)
 
 
 @triton.jit
@@ -125,7 +135,7 @@ def own_share(
 ) -> Any:
     """This program's first row, the one after its last, a run's rows, and its leftover elements."""
     rows, share = rows.to(tiling.index), share.to(tiling.index)
-    program = tl.num_programs(0) - 1 - tl.program_id(0) if tiling.backwards else tl.program_id(0)
+    program = tl.program_id(0) if tiling.summing else tl.num_programs(0) - 1 - tl.program_id(0)
     first = program // tiling.blocks * share
     stop = tl.minimum(first + share, rows)
     return first, stop, run.to(tiling.index), tl.where(stop == rows, leftover.to(tl.int32), 0)
