@@ -38,9 +38,9 @@ def values_of(tensor: Tensor) -> Tensor:
         return tensor.values()
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return stored_values(tensor)
-    keys = torch.zeros_like(stored_indices(tensor)[0])
-    for axis, size in zip(stored_indices(tensor), tensor.shape, strict=False):
-        keys = keys * size + axis
+    keys, *axes = stored_indices(tensor).unbind()
+    for axis, size in zip(axes, tensor.shape[1:], strict=False):
+        keys = axis.add(keys, alpha=size)
     require_all(
         keys.sort().values.diff() != 0,
         "PyTorch keeps one gradient for a repeated site: coalesce the tensor first",
