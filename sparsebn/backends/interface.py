@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import inf, prod
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 Array = Any
@@ -119,6 +120,12 @@ class Reserve:
     """The name of an input that the backward needs, if `out` was that input."""
     clouds: Clouds | None = None
 
+    def keeping(self, kept: Array | None) -> "Reserve":
+        """`dataclasses.replace`, in a quarter of the time."""
+        other = Reserve(*_fields_of(self))
+        other.kept = kept
+        return other
+
     def __repr__(self) -> str:
         return "<reserve space>"
 
@@ -134,3 +141,6 @@ class Reserve:
             fields["layout"] = layout_of(old["shape"], old["axis"])
             fields["overwritten"] = "x" if old["overwrote_x"] else None
         Reserve.__init__(self, **fields)
+
+
+_fields_of = attrgetter(*Reserve.__match_args__)

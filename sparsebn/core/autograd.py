@@ -1,6 +1,5 @@
 """Puts a finished forward on PyTorch's autograd graph, for every interface and route."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from sparsebn.torch_internals import direct_apply, is_batched
 def remember(ctx: Any, x: Tensor, scale: Any, bias: Any, reserve: Reserve) -> None:
     """Save no more than PyTorch's own norm and activation would."""
     activation, kept = reserve.signature.activation, reserve.kept
-    ctx.reserve = reserve if kept is None else replace(reserve, kept=None)
+    ctx.reserve = reserve if kept is None else reserve.keeping(None)
     ctx.save_for_backward(
         x,
         scale if isinstance(scale, Tensor) else None,
@@ -31,7 +30,7 @@ def remember(ctx: Any, x: Tensor, scale: Any, bias: Any, reserve: Reserve) -> No
 def differentiate(ctx: Any, y_grad: Tensor, first_order: Any = backward) -> tuple[Any, ...]:
     """The gradients that are needed, of x, scale, bias and the residual."""
     x, scale, bias, kept = ctx.saved_tensors
-    reserve = ctx.reserve if kept is None else replace(ctx.reserve, kept=kept)
+    reserve = ctx.reserve if kept is None else ctx.reserve.keeping(kept)
     for_x, for_scale, for_bias, for_residual = ctx.needs_input_grad[:4]
     if torch.is_grad_enabled() or is_batched(y_grad):
         gradients = gradients_by_operators(x, scale, bias, y_grad, reserve, torch.is_grad_enabled())
