@@ -103,6 +103,12 @@ class TorchArrays:
         return torch.cat(tuple(tables))
 
     def overlap(self, first: Array, second: Array) -> Overlap:
+        if first is second:
+            return Overlap.EXACT
+        if first.is_contiguous() and second.is_contiguous():
+            gap = second.data_ptr() - first.data_ptr()
+            if not -second.nbytes < gap < first.nbytes:
+                return Overlap.NONE
         return _NUMPY.overlap(_phantom(first), _phantom(second))
 
     def _is_addressable(self, tensor: Tensor) -> Any:

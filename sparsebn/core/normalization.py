@@ -1,6 +1,6 @@
 """The forward: check the arguments once for each kind of call, then run the backend's plan."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,7 +17,7 @@ from sparsebn.backends.interface import (
 from sparsebn.backends.passes import Backend, NegativeVarianceError, Plan
 from sparsebn.backends.traits import IRREGULAR, traits
 from sparsebn.core.arguments import PADDLE, Roles, checked_epsilon
-from sparsebn.core.operands import Inputs, arranged
+from sparsebn.core.operands import Inputs, Operands, arranged
 from sparsebn.dtypes import dtype_name, precision_of
 
 _approved: dict[Hashable, tuple[Plan, list[int]]] = {}
@@ -52,12 +52,21 @@ def forward(
     plan, converted = _approved.get(call) or (None, None)
     backend = plan.backend if plan else backend_for(x)
     recorded = backend.needs_gradient(x, parameters[2], parameters[3], residual)
-    if out is not None and recorded:
-        raise ValueError("out= would cut y off from autograd: leave it out, or use no_grad()")
+    y = overwritten = None
+    if out is not None:
+        if recorded:
+            raise ValueError("out= would cut y off from autograd: leave it out, or use no_grad()")
+        if plan and layout and not (permuted or pack_x):
+            operands = Operands(backend, x.shape, None, roles)
+            y, shared = operands.target(out, "out", x=x, residual=residual)
+            overwritten = _overwritten(shared, plan.signature)
+        if y is None or y.dtype is not x.dtype or not backend.is_packed(y):
+            plan = None
     try:
-        if plan and layout and out is None:
+        if plan and layout:
             order, training = backend.memory_order(x) if permuted else None, update is not None
-            y = backend.pack(x) if pack_x else backend.empty_like(x, x.dtype)
+            if y is None:
+                y = backend.pack(x) if pack_x else backend.empty_like(x, x.dtype)
             addend = arranged(backend, residual, order) if pack_residual else residual
             vectors = _with_converted(backend, parameters, converted) if converted else parameters
             source = y if pack_x else x
@@ -65,6 +74,8 @@ def forward(
                 source, layout, vectors, epsilon, update, addend, y, peers, counter, reported
             )
             reserve = Reserve(plan.signature, table, x.shape, axis, layout, training, peers, order)
+            if out is not None:
+                y, reserve.overwritten = out, overwritten
         else:
             inputs = Inputs(x, axis, row_major, roles)
             y, report, reserve = _check_and_run(
@@ -113,7 +124,7 @@ def _check_and_run(
     counted = counter if kinds and inputs.is_counter(counter) else None
     running = zip(parameters[:2], vectors[:2], strict=True) if written else ()
     copies: list[Any] = [(given, copy) for given, copy in running if given is not copy]
-    regular = kinds and out is None and counted is counter and not copies
+    regular = kinds and signature.y == signature.x and counted is counter and not copies
     # A regular residual needed no change, unless it was to its byte order or library.
     if regular and (addend is None or addend.dtype is residual.dtype):
         _approve(call, plan, inputs, vectors, parameters)
@@ -127,10 +138,15 @@ def _check_and_run(
         counter += 1
     for given, copy in copies:
         backend.adopt_target(given, "the running statistics")[...] = copy
-    overwritten = next((name for name in shared if name in ("x", signature.kept)), None)
+    overwritten = _overwritten(shared, signature)
     facts = inputs.shape, inputs.axis, layout, update is not None, peers
     reserve = Reserve(signature, table, *facts, order=inputs.order, overwritten=overwritten)
     return inputs.deliver(y, target, out), report, reserve
+
+
+def _overwritten(shared: Sequence[str], signature: Signature) -> str | None:
+    """Of the inputs that `out` is, one that the backward needs."""
+    return "x" if "x" in shared else signature.kept if signature.kept in shared else None
 
 
 def _approve(call: Any, plan: Plan, inputs: Inputs, vectors: Parameters, given: Parameters) -> None:

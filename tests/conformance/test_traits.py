@@ -8,7 +8,7 @@ from sparsebn import dense
 from sparsebn.core import gradients, normalization
 from sparsebn.core.operands import Inputs, Operands
 from sparsebn.testing import reference_batch_norm
-from tests.support import assert_same, check_exact, draw
+from tests.support import assert_same, check_exact, draw, f64
 
 
 @pytest.fixture
@@ -187,6 +187,34 @@ def test_slices_and_transposes_are_checked_only_once(kind, monkeypatch):
     for call in calls:
         step(*call)
     assert not checks
+
+
+def test_an_out_like_x_does_not_bring_the_other_checks_back(kind, monkeypatch):
+    monkeypatch.setattr(normalization, "_approved", {})
+    block = kind(draw((25, 4)))
+    x, out = block[:12], block[12:24]
+    expected = f64(check_exact(x, out=out).y)
+    monkeypatch.setattr(Inputs, "parameters", None)
+    out[...] = 0
+    assert check_exact(x, y_grad=x, out=out).y is out
+    assert_same(out, expected)
+    for first, second in [(block[11:23], x), (x, block[11:23])]:
+        with pytest.raises(ValueError, match="out partly overlaps x"):
+            sb.batch_norm(first, out=second)
+    with pytest.raises(ValueError, match="out has shape"):
+        sb.batch_norm(x, out=block[12:])
+    result = sb.batch_norm(x, out=block[:12])
+    assert_same(x, expected)
+    with pytest.raises(ValueError, match="overwrote x"):
+        sb.batch_norm_grad(x, x, result)
+
+
+def test_an_out_unlike_x_is_right_and_leaves_later_calls_alone(kind, monkeypatch):
+    monkeypatch.setattr(normalization, "_approved", {})
+    x, zeros = kind(draw((12, 4))), np.zeros((12, 4))
+    for out in [kind(zeros, "float64"), kind(zeros, "float16"), kind(zeros.T.copy()).T] * 2:
+        assert check_exact(x, out=out).y is out
+        assert check_exact(x).y.dtype == x.dtype
 
 
 @pytest.mark.parametrize("shape", [(3000, 8), (4, 16, 20, 20)])
