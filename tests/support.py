@@ -45,7 +45,8 @@ class Kind:
 
     @property
     def interpreted(self):
-        return self.name == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+        simulated = "SPARSEBN_SIMULATED_GPU" in os.environ
+        return self.name == "cpu" and (simulated or os.environ.get("TRITON_INTERPRET") == "1")
 
     @property
     def on_triton(self):
