@@ -40,17 +40,17 @@ class Kind:
         return nullcontext() if self.on_triton else pytest.warns(RuntimeWarning, match=match)
 
     def many(self, count):
-        """Fewer for Triton's interpreter, which takes milliseconds for each tile."""
-        return count // 15 if self.interpreted else count
+        """Fewer where the GPU's kernels run on the CPU, and take milliseconds for each tile."""
+        return count // 15 if self.emulated else count
 
     @property
-    def interpreted(self):
+    def emulated(self):
         simulated = "SPARSEBN_SIMULATED_GPU" in os.environ
         return self.name == "cpu" and (simulated or os.environ.get("TRITON_INTERPRET") == "1")
 
     @property
     def on_triton(self):
-        return self.name == "cuda" or self.interpreted
+        return self.name == "cuda" or self.emulated
 
 
 def f64(array):

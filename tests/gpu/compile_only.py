@@ -145,6 +145,7 @@ def main(target, extent="all"):
         variants.clear()
         layer.to(dtype)(x, activation="relu")
         (merging,) = variants
+        assert merging.src.signature["report"] == "constexpr", "the layer allocated a report"
         assert merging.src.signature["scale"].endswith("16"), "the weights took launches to widen"
 
     if extent == "all":

@@ -1,16 +1,15 @@
 """A pytest plugin that makes Triton's interpreter round as a device does, and run faster.
 
-Left alone, the interpreter truncates to bfloat16 and garbles its subnormals, and in Triton 3.6 its
-fma rounds twice.
+Left alone, the interpreter truncates to bfloat16 and garbles its subnormals.
 """
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction
 
-convert, fma = interpreter._convert_float, InterpreterBuilder.create_fma
+convert = interpreter._convert_float
 
 
 def convert_to_nearest(values, source, target, rounding):
@@ -19,14 +18,6 @@ def convert_to_nearest(values, source, target, rounding):
     if (source, target) == (tl.bfloat16, tl.float32):
         return values.astype(np.uint32) << 16
     return convert(values, source, target, rounding)
-
-
-def fused_multiply_add(builder, x, y, z):
-    if z.data.dtype != np.float32:
-        return fma(builder, x, y, z)
-    return TensorHandle(
-        (x.data.astype(np.float64) * y.data + z.data).astype(np.float32), tl.float32
-    )
 
 
 def call_without_patching(function, *arguments, **options):
@@ -39,5 +30,3 @@ def call_without_patching(function, *arguments, **options):
 call = InterpretedFunction.__call__
 interpreter._convert_float = convert_to_nearest
 InterpretedFunction.__call__ = call_without_patching
-if not hasattr(interpreter._interpreter, "fma_fp32"):
-    InterpreterBuilder.create_fma = fused_multiply_add

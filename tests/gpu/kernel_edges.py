@@ -1,4 +1,4 @@
-"""What is particular to the Triton kernels, on a GPU or under the interpreter."""
+"""What is particular to the Triton kernels, on a GPU, a simulated one, or the interpreter."""
 
 from itertools import product
 from types import SimpleNamespace

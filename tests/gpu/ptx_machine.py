@@ -57,7 +57,14 @@ def run(ptx, programs, threads, shared_bytes, parameters, tensors):
             Machine(batch, programs, threads, shared_bytes, parameters, memory).run(ptx)
 
 
+def _literal(operand):
+    """Its bits. A register that nothing has written is all ones, which is NaN."""
+    return -1 if operand[0] == "%" else int(re.sub("^0[fd]", "0x", operand).rstrip("U"), 0)
+
+
 class Machine:
+    """Some of a launch's programs. A method that is named after an instruction carries it out."""
+
     def __init__(self, batch, programs, threads, shared_bytes, parameters, memory):
         self.shape, self.parameters, self.memory = (len(batch), threads), parameters, memory
         self.shared = np.full((len(batch), shared_bytes), 255, np.uint8)  # NaN, if read too soon.
@@ -99,17 +106,10 @@ class Machine:
             pieces = [self.read(piece, f"b{8 * dtype.itemsize // len(pieces)}") for piece in pieces]
             return np.stack(pieces, -1).view(dtype)[..., 0]
         if (bits := self.registers.get(operand)) is None:
-            number = (
-                2**64 - 1
-                if operand[0] == "%"
-                else int(re.sub("^0[fd]|^0x", "0x", operand).rstrip("U"), 0)
-            )
-            bits = np.full(self.shape, number % 2**64, np.uint64)
-        return (
-            bits.astype(f"u{dtype.itemsize}", copy=False).view(dtype)
-            if kind != "pred"
-            else bits != 0
-        )
+            bits = np.full(self.shape, _literal(operand) % 2**64, np.uint64)
+        if kind == "pred":
+            return bits != 0
+        return bits.astype(f"u{dtype.itemsize}", copy=False).view(dtype)
 
     def write(self, operand, values):
         if operand[0] == "{":
@@ -143,7 +143,7 @@ class Machine:
         return self.read(base, kind) + int(offset or 0)
 
     def _cells(self, space, operand, size):
-        """For each array that the active threads reach: (its cells, those threads, their places)."""
+        """For each array that is reached: (its cells, the threads that reach it, their places)."""
         address = self._address(operand, "s32" if space == "shared" else "s64")
         assert not (address[self.mask] % size).any(), f"a misaligned access of {size} bytes"
         arrays, missing = self.memory, self.mask

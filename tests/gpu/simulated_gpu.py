@@ -18,10 +18,10 @@ class Simulator(Launcher):
 
 
 def launcher_for(source, metadata):
-    def launch(programs, _y, _z, stream, function, packed, *rest):
+    def launch(programs, _y, _z, _stream, _function, _packed, _info, _enter, _exit, *arguments):
         variant = next(each for each in simulator.variants if each.run is launch)
         kinds, threads = source.signature.values(), metadata.num_warps * ptx_machine.WARP
-        given = zip(kinds, rest[3:], strict=True)
+        given = zip(kinds, arguments, strict=True)
         parameters = [float(v) if kind == "fp64" else v for kind, v in given if kind != "constexpr"]
         ptx = variant.asm["ptx"]
         ptx_machine.run(ptx, programs, threads, metadata.shared, parameters, simulator.tensors)

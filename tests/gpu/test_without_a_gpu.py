@@ -1,4 +1,4 @@
-"""The Triton kernels: run by the interpreter, built by the compiler, and sent to the launcher."""
+"""The Triton kernels: interpreted, compiled, simulated, and sent to the launcher."""
 
 import os
 import shutil
@@ -40,15 +40,22 @@ def run(version, *arguments, **environment):
     return process.stdout
 
 
+def assert_passes(version, plugin, tests, **environment):
+    arguments = "pytest", "-q", "-p", "no:cacheprovider", "-p", f"tests.gpu.{plugin}", *tests
+    assert " passed" in run(version, *arguments, SPARSEBN_TEST_ARRAYS="cpu", **environment)
+
+
+@pytest.mark.parametrize("tests", [[EDGES, *LAYER], CONFORMANCE[:1], CONFORMANCE[1:]])
+def test_under_the_interpreter(tests):
+    assert_passes("installed", "faithful_interpreter", tests, TRITON_INTERPRET="1")
+
+
 @pytest.mark.parametrize(
-    ("version", "tests"),
-    [("installed", tests) for tests in ([EDGES, *LAYER], CONFORMANCE[:1], CONFORMANCE[1:])]
-    + [("oldest", [EDGES, "-k", "not ends and not more_parts"])] * ("oldest" in VERSIONS),
+    ("version", "target", "chosen"),
+    [("installed", "sm_89", "")] + [("oldest", "sm_90", "pivot or sums")] * ("oldest" in VERSIONS),
 )
-def test_under_the_interpreter(version, tests):
-    environment = {"TRITON_INTERPRET": "1", "SPARSEBN_TEST_ARRAYS": "cpu"}
-    plugins = "-p", "no:cacheprovider", "-p", "tests.gpu.faithful_interpreter"
-    assert " passed" in run(version, "pytest", "-q", *plugins, *tests, **environment)
+def test_compiled_and_run_on_a_simulated_gpu(version, target, chosen):
+    assert_passes(version, "simulated_gpu", [EDGES, "-k", chosen], SPARSEBN_SIMULATED_GPU=target)
 
 
 @pytest.mark.parametrize(
