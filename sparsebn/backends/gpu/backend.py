@@ -11,9 +11,16 @@ import torch
 from sparsebn.backends.gpu.channels import with_parts
 from sparsebn.backends.gpu.launch import Interpreter, Launcher, dtypes_of
 from sparsebn.backends.gpu.plan import GpuPlan
-from sparsebn.backends.gpu.steps import TABLE, empty_tables, finalizing, measuring, statistics_of
+from sparsebn.backends.gpu.steps import (
+    TABLE,
+    empty_tables,
+    finalizing,
+    measuring,
+    recalling,
+    statistics_of,
+)
 from sparsebn.backends.gpu.tiles import pattern_of, share_out
-from sparsebn.backends.interface import Array, Layout, Parameters, Signature, Update
+from sparsebn.backends.interface import NO_UPDATE, Array, Layout, Parameters, Signature, Update
 from sparsebn.backends.passes import Plan
 from sparsebn.backends.tables import MOMENT_ROWS
 from sparsebn.backends.torch_arrays import TorchArrays, is_packed_16_bit
@@ -51,13 +58,14 @@ class GpuBackend(TorchArrays):
         update: Update | None,
         precision: Precision,
     ) -> tuple[Array, Array]:
-        beside = torch.empty(0, device=self.device)
-        table, report = empty_tables(beside, channels, statistics_of(precision))
-        settings = channels, dtypes_of(parameters), epsilon, update, precision
+        beside, statistics = torch.empty(0, device=self.device), statistics_of(precision)
+        table, report = empty_tables(beside, channels, statistics)
+        tables, dtypes = (table, report, *parameters), dtypes_of(parameters)
         if parts is None:
-            self.launch([finalizing(None, *settings)], (table, report, *parameters))
+            self.launch([recalling(channels, dtypes, epsilon, statistics)], tables)
         else:
+            settings = channels, dtypes, epsilon or 0.0, update or NO_UPDATE, statistics
             merging = finalizing(self.launch.processors, *settings)
-            tensors = parts.contiguous(), table, report, *parameters, None
-            self.launch([with_parts(len(parts) // MOMENT_ROWS, merging)], tensors)
+            step = with_parts(len(parts) // MOMENT_ROWS, merging)
+            self.launch([step], (parts.contiguous(), *tables, None))
         return table, report

@@ -14,13 +14,18 @@ _THREADS = 64
 
 
 def for_each_channel(
-    kernel: Any, dtypes: Dtypes, constants: tuple[Any, ...], channels: int, processors: int | None
+    kernel: Any,
+    dtypes: Dtypes,
+    constants: tuple[Any, ...],
+    numbers: tuple[Any, ...],
+    processors: int | None = None,
 ) -> Step:
-    """Merging is float64 work, so it is spread over `processors`. Other kernels give none."""
-    share = triton.next_power_of_2(triton.cdiv(channels, processors)) if processors else _THREADS
-    block = min(share, _THREADS)
+    """`numbers` start with the channels. Merging is float64 work, so it goes to all processors."""
+    channels, block = numbers[0], _THREADS
+    if processors:
+        block = min(triton.next_power_of_2(triton.cdiv(channels, processors)), block)
     form = form_of(kernel, dtypes, (*constants, block), _THREADS)
-    return form, triton.cdiv(channels, block), (channels,)
+    return form, triton.cdiv(channels, block), numbers
 
 
 def with_parts(part_count: int, merging: Step) -> Step:

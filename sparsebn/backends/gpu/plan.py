@@ -23,6 +23,7 @@ from sparsebn.backends.gpu.steps import (
     empty_tables,
     finalizing,
     measuring,
+    recalling,
     statistics_of,
 )
 from sparsebn.backends.gpu.tiles import Pattern, appetite_for, for_each_tile, pattern_of, share_out
@@ -164,9 +165,10 @@ class GpuPlan(Plan):
         """Also gives the number of parts, if the statistics are the batch's."""
         pattern, processors = pattern_of(layout), self.processors
         writing, _ = share_out(self._normalizing(pattern), layout, processors)
-        settings = layout[1], parameters, epsilon, update, self.precision, reported, counting
         if update is None:
-            return [finalizing(None, *settings), writing], None
+            report = self.statistics if reported else None
+            return [recalling(layout[1], parameters, epsilon, report), writing], None
+        settings = layout[1], parameters, epsilon, update, self.statistics, reported, counting
         form = measuring(pattern, self.x, self.is_exact(epsilon))
         summing, part_count = share_out(form, layout, processors)
         merging = with_parts(part_count, finalizing(processors, *settings))
@@ -206,7 +208,7 @@ class GpuPlan(Plan):
         self, channels: int, outputs: Dtypes, fusion: Fusion | None, recentre: bool
     ) -> Step:
         dtypes, constants = (TABLE, TABLE, *outputs), (fusion, recentre)
-        return for_each_channel(merge_gradients, dtypes, constants, channels, self.processors)
+        return for_each_channel(merge_gradients, dtypes, constants, (channels,), self.processors)
 
     @cache  # noqa: B019
     def _spreading(
@@ -235,5 +237,5 @@ class GpuPlan(Plan):
             return table
         completed = table.new_empty(GPU_TABLE_ROWS, channels)
         completed[:TABLE_ROWS] = table[:TABLE_ROWS]
-        self.launch([for_each_channel(fit_lines, (TABLE,), (), channels, None)], (completed,))
+        self.launch([for_each_channel(fit_lines, (TABLE,), (), (channels,))], (completed,))
         return completed

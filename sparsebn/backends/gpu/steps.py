@@ -10,7 +10,7 @@ from sparsebn.backends.gpu.finalize import from_batch, from_running
 from sparsebn.backends.gpu.launch import Dtypes, Form, Step
 from sparsebn.backends.gpu.moments import measure
 from sparsebn.backends.gpu.tiles import Pattern, appetite_for, for_each_tile
-from sparsebn.backends.interface import NO_UPDATE, Update
+from sparsebn.backends.interface import Update
 from sparsebn.backends.tables import REPORT_ROWS
 from sparsebn.dtypes import FLOAT32, PRECISIONS, Precision
 
@@ -28,7 +28,7 @@ def statistics_of(precision: Precision) -> torch.dtype:
 def empty_tables(
     beside: torch.Tensor, channels: int, report: torch.dtype | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The table and, given a dtype, the report. `finalizing` fills them."""
+    """The table and, given a dtype, the report. `recalling` or `finalizing` fills them."""
     table = beside.new_empty(GPU_TABLE_ROWS, channels, dtype=TABLE)
     return table, None if report is None else table.new_empty(REPORT_ROWS, channels, dtype=report)
 
@@ -41,35 +41,35 @@ def measuring(pattern: Pattern, x: torch.dtype, exact: bool) -> Form:
 
 
 @lru_cache(REMEMBERED)
+def recalling(
+    channels: int, parameters: Dtypes, epsilon: float | None, report: torch.dtype | None
+) -> Step:
+    """For (table, report, *parameters)."""
+    dtypes, constants = (TABLE, report, *parameters), (epsilon is None,)
+    return for_each_channel(from_running, dtypes, constants, (channels, epsilon or 0.0))
+
+
+@lru_cache(REMEMBERED)
 def finalizing(
-    processors: int | None,
+    processors: int,
     channels: int,
     parameters: Dtypes,
-    epsilon: float | None,
-    update: Update | None,
-    precision: Precision,
+    epsilon: float,
+    update: Update,
+    statistics: torch.dtype,
     reported: bool = True,
     counting: bool = False,
 ) -> Step:
-    """For (table, report, *parameters).
-
-    With `processors` it merges: then parts come first, and a counter comes last.
-    """
-    dtypes = TABLE, statistics_of(precision) if reported else None, *parameters
-    constants: tuple[bool, ...]
-    settings: tuple[float, ...]
-    if processors is None:
-        kernel, constants, settings = from_running, (epsilon is None,), ()
-    else:
-        update, dtypes = update or NO_UPDATE, (TABLE, *dtypes, torch.int64 if counting else None)
-        kernel, constants = from_batch, (update.unbiased, update.in_place)
-        settings = update.keep, update.take, _largest(update, parameters, precision)
-    form, programs, _ = for_each_channel(kernel, dtypes, constants, channels, processors)
-    return form, programs, (channels, epsilon or 0.0, *settings)
+    """For (parts, table, report, *parameters, counter), once it is told how many parts."""
+    report, counter = statistics if reported else None, torch.int64 if counting else None
+    dtypes = TABLE, TABLE, report, *parameters, counter
+    constants = update.unbiased, update.in_place
+    numbers = channels, epsilon, update.keep, update.take, _largest(update, parameters, statistics)
+    return for_each_channel(from_batch, dtypes, constants, numbers, processors)
 
 
-def _largest(update: Update, parameters: Dtypes, precision: Precision) -> float:
+def _largest(update: Update, parameters: Dtypes, statistics: torch.dtype) -> float:
     """The largest number that fits wherever the updated statistics go."""
     in_place = update.in_place and parameters[0] is not None
-    narrow = torch.float32 in (parameters[:2] if in_place else [statistics_of(precision)])
+    narrow = torch.float32 in (parameters[:2] if in_place else [statistics])
     return min(update.largest, PRECISIONS["float32" if narrow else "float64"].largest)
