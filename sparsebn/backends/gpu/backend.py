@@ -65,7 +65,7 @@ class GpuBackend(TorchArrays):
             self.launch([recalling(channels, dtypes, epsilon, statistics)], tables)
         else:
             settings = channels, dtypes, epsilon or 0.0, update or NO_UPDATE, statistics
-            merging = finalizing(self.launch.processors, *settings)
+            merging = finalizing(self.launch.processors, *settings, report=statistics)
             step = with_parts(len(parts) // MOMENT_ROWS, merging)
             self.launch([step], (parts.contiguous(), *tables, None))
         return table, report

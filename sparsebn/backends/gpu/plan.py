@@ -69,10 +69,11 @@ class GpuPlan(Plan):
             return super().forward(
                 x, layout, parameters, epsilon, update, residual, y, peers, counter
             )
+        report_dtype = self.statistics if reported else None
         steps, part_count = self.forward_steps(
-            layout, dtypes_of(parameters), epsilon, update, reported, counter is not None
+            layout, dtypes_of(parameters), epsilon, update, report_dtype, counter is not None
         )
-        table, report = empty_tables(x, layout[1], self.statistics if reported else None)
+        table, report = empty_tables(x, layout[1], report_dtype)
         tables, writing = (table, report, *parameters), (x, residual, y, table)
         if part_count is None:
             self.launch(steps, tables, writing)
@@ -159,16 +160,15 @@ class GpuPlan(Plan):
         parameters: Dtypes,
         epsilon: float,
         update: Update | None,
-        reported: bool,
+        report: torch.dtype | None,
         counting: bool,
     ) -> tuple[list[Step], int | None]:
         """Also gives the number of parts, if the statistics are the batch's."""
         pattern, processors = pattern_of(layout), self.processors
         writing, _ = share_out(self._normalizing(pattern), layout, processors)
         if update is None:
-            report = self.statistics if reported else None
             return [recalling(layout[1], parameters, epsilon, report), writing], None
-        settings = layout[1], parameters, epsilon, update, self.statistics, reported, counting
+        settings = layout[1], parameters, epsilon, update, self.statistics, report, counting
         form = measuring(pattern, self.x, self.is_exact(epsilon))
         summing, part_count = share_out(form, layout, processors)
         merging = with_parts(part_count, finalizing(processors, *settings))

@@ -57,11 +57,11 @@ def finalizing(
     epsilon: float,
     update: Update,
     statistics: torch.dtype,
-    reported: bool = True,
+    report: torch.dtype | None,
     counting: bool = False,
 ) -> Step:
     """For (parts, table, report, *parameters, counter), once it is told how many parts."""
-    report, counter = statistics if reported else None, torch.int64 if counting else None
+    counter = torch.int64 if counting else None
     dtypes = TABLE, TABLE, report, *parameters, counter
     constants = update.unbiased, update.in_place
     numbers = channels, epsilon, update.keep, update.take, _largest(update, parameters, statistics)
