@@ -45,9 +45,9 @@ class GpuBackend(TorchArrays):
     def moments(self, x: Array, layout: Layout, exact: bool) -> Array:
         form = measuring(pattern_of(layout), x.dtype, exact)
         step, part_count = share_out(form, layout, self.launch.processors)
-        parts = torch.empty(part_count * MOMENT_ROWS, layout[1], dtype=TABLE, device=self.device)
+        parts = torch.empty(layout[1], part_count * MOMENT_ROWS, dtype=TABLE, device=self.device)
         self.launch([step], (x, parts))
-        return parts
+        return parts.T
 
     def finalize(
         self,
@@ -67,5 +67,5 @@ class GpuBackend(TorchArrays):
             settings = channels, dtypes, epsilon or 0.0, update or NO_UPDATE, statistics
             merging = finalizing(self.launch.processors, *settings, report=statistics)
             step = with_parts(len(parts) // MOMENT_ROWS, merging)
-            self.launch([step], (parts.contiguous(), *tables, None))
+            self.launch([step], (parts.T.contiguous(), *tables, None))
         return table, report

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from sparsebn.backends.gpu.launch import Dtypes, Step, form_of
 
-PARTS_TILE = tl.constexpr(512)
+PARTS_TILE = tl.constexpr(256)
 
 _PART_ROWS = tl.constexpr(4)  # Of moments and of gradient sums alike.
 _THREADS = 64
@@ -43,14 +43,14 @@ def own_channels(channels: tl.tensor, block: tl.constexpr) -> Any:
 @triton.jit
 def load_parts(parts: tl.tensor, first: tl.tensor, part_count: tl.tensor, own: tl.tuple) -> Any:
     """The four rows of a tile of parts, each [parts, block], with zeros past the last part."""
-    channel, _, channels = own
+    channel = own[0]
     part = (first + tl.arange(0, PARTS_TILE // channel.shape[0]))[:, None]
-    start, mask = parts + part * channels * _PART_ROWS + channel[None, :], part < part_count
+    start, mask = parts + (channel[None, :] * part_count + part) * _PART_ROWS, part < part_count
     return (
         tl.load(start, mask, 0),
-        tl.load(start + channels, mask, 0),
-        tl.load(start + 2 * channels, mask, 0),
-        tl.load(start + 3 * channels, mask, 0),
+        tl.load(start + 1, mask, 0),
+        tl.load(start + 2, mask, 0),
+        tl.load(start + 3, mask, 0),
     )
 
 

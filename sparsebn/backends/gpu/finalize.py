@@ -83,20 +83,21 @@ def _merge(parts: tl.tensor, part_count: tl.tensor, own: tl.tuple, block: tl.con
     pivot = tl.max(tl.where(counts > 0, pivots, -float("inf")), 0)
     pivot = tl.where(pivot > -float("inf"), pivot, 0.0)
 
-    count = tl.zeros([block], tl.float64)
-    gaps, squares = count, count
+    total = tl.zeros_like(counts)
+    gaps, squares = total, total
     for first in range(0, part_count, PARTS_TILE // block):
         counts, pivots, offsets, _variances = load_parts(parts, first, part_count, own)
-        count += tl.sum(counts, 0)
-        gaps += tl.sum(tl.where(counts > 0, counts * ((pivots - pivot[None, :]) + offsets), 0.0), 0)
+        total += counts
+        gaps += tl.where(counts > 0, counts * ((pivots - pivot[None, :]) + offsets), 0.0)
+    count = tl.sum(total, 0)
     weight = 1 / tl.maximum(count, 1.0)
-    offset = gaps * weight
+    offset = tl.sum(gaps, 0) * weight
 
     for first in range(0, part_count, PARTS_TILE // block):
         counts, pivots, offsets, variances = load_parts(parts, first, part_count, own)
         gap = (pivots - pivot[None, :]) + (offsets - offset[None, :])
-        squares += tl.sum(tl.where(counts > 0, counts * tl.fma(gap, gap, variances), 0.0), 0)
-    variance = squares * weight
+        squares += tl.where(counts > 0, counts * tl.fma(gap, gap, variances), 0.0)
+    variance = tl.sum(squares, 0) * weight
     nan_unless_finite = variance - variance
     return count, pivot, offset + nan_unless_finite, variance + nan_unless_finite
 

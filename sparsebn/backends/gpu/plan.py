@@ -78,7 +78,7 @@ class GpuPlan(Plan):
         if part_count is None:
             self.launch(steps, tables, writing)
         else:
-            parts = table.new_empty(part_count * MOMENT_ROWS, layout[1])
+            parts = table.new_empty(layout[1], part_count * MOMENT_ROWS)
             self.launch(steps, (x, parts), (parts, *tables, counter), writing)
         return table, report
 
@@ -98,7 +98,7 @@ class GpuPlan(Plan):
             outputs = for_parameters, x_grad, residual_grad
             return super().backward(reserve, table, x, y_grad, kept, *outputs)
         steps, part_count, work = self.backward_steps(layout, y_grad.dtype, x_grad.dtype)
-        parts = table.new_empty(part_count * SUM_ROWS, layout[1])
+        parts = table.new_empty(layout[1], part_count * SUM_ROWS)
         trend, grads = table.new_empty(TREND_ROWS, layout[1], dtype=work), self._empty_grads(table)
         self.launch(
             steps,
@@ -125,7 +125,7 @@ class GpuPlan(Plan):
     ) -> tuple[Array, Array]:
         form = self._summing(pattern_of(layout), y_grad.dtype, False)
         summing, part_count = share_out(form, layout, self.processors)
-        parts = table.new_empty(part_count * SUM_ROWS, layout[1])
+        parts = table.new_empty(layout[1], part_count * SUM_ROWS)
         outputs = table.new_empty(SUM_ROWS, layout[1]), *self._empty_grads(table), None
         merging = self._merging(layout[1], dtypes_of(outputs), self.fusion, recentre)
         steps = summing, with_parts(part_count, merging)
@@ -148,7 +148,7 @@ class GpuPlan(Plan):
             trend = table.new_empty(TREND_ROWS, layout[1], dtype=self._gradient_work(x_grad.dtype))
             outputs = None, None, None, trend
             merging = self._merging(layout[1], dtypes_of(outputs), None, True)
-            self.launch([with_parts(1, merging)], (sums, table, *outputs))
+            self.launch([with_parts(1, merging)], (sums.T.contiguous(), table, *outputs))
         form = self._spreading(pattern_of(layout), y_grad.dtype, x_grad.dtype, trend is not None)
         spreading, _ = share_out(form, layout, self.processors)
         self.launch([spreading], (x, y_grad, kept, table, trend, x_grad, residual_grad))

@@ -23,8 +23,8 @@ THREADS = 256
 Pattern = tuple[int, bool, int, bool]
 """All that a tiling takes from a layout: (channels, along runs, inner, needs 64-bit offsets)."""
 
-_MOST_LANES, _MOST_COLUMNS, _MIN_RUN = 8, 64, 16
-_PROGRAMS_PER_PROCESSOR = 4
+_MOST_LANES, _MOST_COLUMNS, _MIN_RUN = 8, 32, 16
+_PROGRAMS_PER_PROCESSOR = 2
 _MAX_INT32_SIZE = 2**30  # A tile may reach past the end of the array.
 # A thread's float32 sums are only as long as their rounding errors allow.
 _FEWEST_TERMS, _MOST_TERMS = 8, 32
@@ -119,6 +119,8 @@ def _tiling(channels: int, along_runs: bool, inner: int, appetite: Appetite, lar
             lanes, depth = inner, min(2 * depth, 8)
     else:
         width = lcm(channels * inner, _MOST_LANES)
+        if width > _MOST_COLUMNS and width % 32:
+            width = lcm(width, 32)
         breadth = min(triton.next_power_of_2(width), _MOST_COLUMNS)
         if width % breadth == breadth // 2:
             breadth //= 2
@@ -222,14 +224,18 @@ def any_column(tiling: tl.constexpr, flags: tl.tensor) -> Any:
 def store_part(
     parts: tl.tensor, tiling: tl.constexpr, columns: tl.tuple, rows: tl.tuple, mask: tl.tensor
 ) -> None:
-    """Write this program's totals, where `mask` says, as parts of `len(rows)` rows each."""
+    """Write this program's totals, where `mask` says, as parts of `len(rows)` rows each.
+
+    A channel's parts lie together, since one program will read them all.
+    """
     column, channel = columns
     part = (tl.program_id(0) // tiling.blocks).to(tl.int64) * tiling.slots
     if not tiling.along_runs:
         part += column // (tiling.inner * tiling.channels) * tiling.inner + column % tiling.inner
         mask = mask & (column < tiling.width)
+    part += (tl.num_programs(0) // tiling.blocks).to(tl.int64) * tiling.slots * channel
     for row in tl.static_range(len(rows)):
-        tl.store(parts + (part * len(rows) + row) * tiling.channels + channel, rows[row], mask)
+        tl.store(parts + part * len(rows) + row, rows[row], mask)
 
 
 @triton.jit

@@ -41,12 +41,12 @@ def merge_gradients(
     The parts are sums of the d of `fusion`'s line, or without one of x - mean.
     """
     own = own_channels(channels, block)
-    count = tl.zeros([block], tl.float64)
+    count = tl.zeros([PARTS_TILE // block, block], tl.float64)
     d, g, gd = count, count, count
     for first in range(0, part_count, PARTS_TILE // block):
         part = load_parts(parts, first, part_count, own)
-        count, d = count + tl.sum(part[0], 0), d + tl.sum(part[1], 0)
-        g, gd = g + tl.sum(part[2], 0), gd + tl.sum(part[3], 0)
+        count, d, g, gd = count + part[0], d + part[1], g + part[2], gd + part[3]
+    count, d, g, gd = tl.sum(count, 0), tl.sum(d, 0), tl.sum(g, 0), tl.sum(gd, 0)
 
     pivot, offset = load_row(table, PIVOT, own), load_row(table, OFFSET, own)
     invstd = load_row(table, INVSTD, own)
