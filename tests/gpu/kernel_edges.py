@@ -110,7 +110,7 @@ def test_remembered_steps_serve_only_their_own_kind_of_call(kind):
 
 
 def test_more_parts_than_one_tile_of_them(kind):
-    x = kind(draw((5200, 33)))  # The interpreter merges 16 parts at a time, and here are 24.
+    x = kind(draw((5200, 33)))  # The interpreter merges 8 parts at a time, and here are 32.
     check_exact(x, y_grad=kind(draw((5200, 33), 1)))
 
 
