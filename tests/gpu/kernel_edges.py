@@ -5,11 +5,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import sparsebn as sb
 from sparsebn import backends, core
 from sparsebn.backends.gpu import tiles
 from sparsebn.backends.gpu.plan import GpuPlan
+from sparsebn.backends.gpu.steps import measuring
 from sparsebn.backends.interface import NO_UPDATE
 from sparsebn.backends.tables import TABLE_ROWS
 from sparsebn.testing import reference_batch_norm
@@ -81,7 +83,7 @@ def test_gradients_at_the_ends_of_float32(kind, x_size, g_size, is_test):
 
 
 @pytest.mark.parametrize(
-    "shape", [(3, 2, inner) for inner in (16, 18, 20, 49)] + [(70, 24), (9, 96)]
+    "shape", [(3, 2, inner) for inner in (16, 18, 20, 49)] + [(70, 24), (9, 96), (9, 259)]
 )
 def test_every_width_of_load(kind, shape):
     x, y_grad = (kind(draw(shape, seed, 1), "float16") for seed in range(2))
@@ -112,6 +114,13 @@ def test_remembered_steps_serve_only_their_own_kind_of_call(kind):
 def test_more_parts_than_one_tile_of_them(kind):
     x = kind(draw((5200, 33)))  # The interpreter merges 8 parts at a time, and here are 32.
     check_exact(x, y_grad=kind(draw((5200, 33), 1)))
+
+
+@pytest.mark.parametrize(("channels", "parts"), [(200, 4), (100_001, 8)])
+def test_few_rows_of_many_channels_make_few_parts(channels, parts):
+    layout = 2, channels, 1
+    form = measuring(tiles.pattern_of(layout), torch.float16, False)
+    assert tiles.share_out(form, layout, 132)[1] == parts
 
 
 def test_a_table_without_this_backends_rows(kind):
