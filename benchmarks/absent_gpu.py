@@ -13,7 +13,6 @@ from triton.backends.compiler import GPUTarget
 
 from sparsebn import backends
 
-PROCESSORS = 128
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_89": GPUTarget("cuda", 89, 32),
@@ -29,7 +28,7 @@ class Device(NamedTuple):
 
 def driver_for(target: GPUTarget) -> Any:
     """A Triton driver whose launcher does nothing."""
-    properties = SimpleNamespace(multi_processor_count=PROCESSORS)
+    properties = SimpleNamespace(multi_processor_count=128)
     return SimpleNamespace(
         get_current_target=lambda: target,
         get_current_device=lambda: 0,

@@ -20,8 +20,6 @@ from sparsebn.backends.gpu.launch import HARMLESS_SPILLS
 from tests.gpu.machine_code import costs_of
 
 SUMMING, WRITING = ("measure", "sum_gradients"), ("normalize", "input_gradient")
-JOINED = ["measure__from_batch__normalize", "sum_gradients__merge_gradients__input_gradient"]
-JOINED_REGISTERS = 128
 MOST_FLOAT64, MOST_SPILLED = 320, 4 * HARMLESS_SPILLS
 # A gfx942 has the registers to keep as many threads going at 128 as an NVIDIA card does at 64.
 AMD_REGISTERS = 128
@@ -106,12 +104,8 @@ def main(target, extent="all"):
     refuse_lost_assignments()
     launched = []
     driver = absent_gpu.driver_for(absent_gpu.TARGETS[target])
-    driver.launcher_cls = lambda source, metadata: lambda *_: launched.append(metadata.name)
-    launcher, broken = absent_gpu.install(driver).launch, []
-    variants = launcher.variants
-    if launcher.most_joined:
-        check_joined_launches(variants, launched)
-    launcher.most_joined = 0  # Apart, each kernel's costs can be told from the others'.
+    driver.launcher_cls = lambda source, metadata: lambda *_: launched.append(source.name)
+    variants, broken = absent_gpu.install(driver).launch.variants, []
     allowance = AMD_REGISTERS if target.startswith("gfx") else 0
     if triton.__version__.startswith("3.6."):
         allowance = max(allowance, OLD_TRITON_REGISTERS)
@@ -151,25 +145,12 @@ def main(target, extent="all"):
         variants.clear()
         layer.to(dtype)(x, activation="relu")
         (merging,) = variants
-        ((_, _, report, _, _, scale, *_),) = merging.src.signature["tensors"]
-        assert report == "constexpr", "the layer allocated a report"
-        assert scale.endswith("16"), "the weights took launches to widen"
+        assert merging.src.signature["report"] == "constexpr", "the layer allocated a report"
+        assert merging.src.signature["scale"].endswith("16"), "the weights took launches to widen"
 
     if extent == "all":
         compile_the_rest(variants)
     print("all costs hold")
-
-
-def check_joined_launches(variants, launched):
-    variants.clear()
-    for rows in (0, 1000, 99_999):
-        launched.clear()
-        step(CASES[0]._replace(shape=(rows, 64)))
-        assert launched == JOINED
-    assert [variant.name for variant in variants] == JOINED
-    for costs in map(costs_of, variants):
-        assert costs.registers <= JOINED_REGISTERS, costs
-        assert costs.spilled <= MOST_SPILLED, costs
 
 
 def compile_the_rest(variants):

@@ -63,34 +63,6 @@ def test_a_cuda_graph_replays_on_new_data(momentum):
         assert_same(ours, expected)
 
 
-@pytest.mark.parametrize("captured", [False, True])
-@pytest.mark.parametrize("rows", [3000, 60_000, 500_000])  # The last are launched apart.
-def test_launches_that_overlap_do_not_mix(rows, captured):
-    def chain(x):
-        for _ in range(10):  # Each norm gets the last one's memory, but has other statistics.
-            result = sb.batch_norm(x, activation="relu")
-            x = result.y + sb.batch_norm_grad(x, result.y, result).x_grad * 3 + x
-        return x
-
-    clouds = torch.randn(3, rows, 64, device="cuda")
-    expected, streams = [chain(x) for x in clouds], [torch.cuda.Stream() for _ in clouds]
-    graphs, results = [torch.cuda.CUDAGraph() for _ in clouds], [None] * len(clouds)
-    for at, x in enumerate(clouds if captured else []):
-        with torch.cuda.graph(graphs[at]):
-            results[at] = chain(x)
-    for _ in range(10):
-        torch.cuda.synchronize()
-        for at, stream in enumerate(streams):
-            with torch.cuda.stream(stream):
-                torch.cuda._sleep(5_000_000)  # So that all the streams have work queued at once.
-                if captured:
-                    graphs[at].replay()
-                else:
-                    results[at] = chain(clouds[at])
-        torch.cuda.synchronize()
-        assert all(map(torch.equal, results, expected))
-
-
 @each_momentum
 def test_compiled_with_reduced_overhead(momentum):
     layer, x = layer_and_input(momentum)
@@ -132,11 +104,7 @@ def test_a_converted_training_step(activation):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("shape", [(1_000_003, 3), (200_000, 64), (24, 32, 5000)])
-@pytest.mark.parametrize("most_joined", [0, 2**31])
-def test_arrays_that_fill_the_device(dtype, shape, most_joined, monkeypatch):
-    launcher = backends.backend_for(torch.ones(1, device="cuda")).launch
-    assert launcher.most_joined or not launcher.nvidia, "the driver has refused a joined launch"
-    monkeypatch.setattr(launcher, "most_joined", most_joined)
+def test_arrays_that_fill_the_device(dtype, shape):
     x, y_grad = torch.randn(2, *shape, device="cuda").add(2).to(dtype)
     check_exact(x.clone(), y_grad=y_grad.clone(), data_layout="NCL", activation="relu")
 

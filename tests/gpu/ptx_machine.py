@@ -15,8 +15,6 @@ import numpy as np
 from tests.gpu.ptx_arithmetic import TYPES, compute
 
 WARP, PROGRAMS_AT_ONCE = 32, 64
-_RECORD = np.zeros(8, np.uint8)
-"""What the driver gives a cooperative launch, at the address in two registers."""
 _TOGETHER = {"bar", "shfl", "redux", "ldmatrix", "stmatrix"}
 
 
@@ -36,7 +34,7 @@ def blocks_of(ptx):
     for label, guard, opcode, operands in re.findall(
         r"(\$\w+):|(?:@(!?\S+)\s+)?([.\w][.:\w]*)\s*([^;]*);", body
     ):
-        name, *modifiers = opcode.replace("::cta", "").split(".")
+        name, *modifiers = opcode.split(".")
         if name:
             operands = re.findall(r"\{.*?\}|\[.*?\]|[^,]+", re.sub(r"\s", "", operands))
             blocks[-1].append(Instruction(guard or None, name, modifiers, operands))
@@ -52,7 +50,7 @@ def run(ptx, programs, threads, shared_bytes, parameters, tensors):
         (start, np.frombuffer((ctypes.c_byte * size).from_address(start), np.uint8))
         for start, size in {(tensor.data_ptr(), tensor.nbytes) for tensor in tensors}
         if size
-    ] + [(_RECORD.ctypes.data, _RECORD)]
+    ]
     for first in range(0, programs, PROGRAMS_AT_ONCE):
         batch = np.arange(first, min(first + PROGRAMS_AT_ONCE, programs), dtype=np.uint32)
         with np.errstate(all="ignore"):
@@ -71,14 +69,11 @@ class Machine:
         self.shape, self.parameters, self.memory = (len(batch), threads), parameters, memory
         self.shared = np.full((len(batch), shared_bytes), 255, np.uint8)  # NaN, if read too soon.
         self.program, self.thread = np.indices(self.shape, np.uint32)
-        record = _RECORD.ctypes.data
         self.registers = {
             "%tid.x": self.thread,
             "%laneid": self.thread % WARP,
             "%ctaid.x": batch[self.program],
             "%nctaid.x": np.full(self.shape, programs, np.uint32),
-            "%envreg1": np.full(self.shape, record >> 32, np.uint32),
-            "%envreg2": np.full(self.shape, record % 2**32, np.uint32),
             "global_smem": np.zeros(self.shape, np.uint32),
         }
 
@@ -189,16 +184,9 @@ class Machine:
             cells[places] = values[here]
 
     def _atom(self, name, modifiers, *operands):
-        assert modifiers[-2] == "add", modifiers
-        *target, address, source = operands
-        addends = self.read(source, modifiers[-1])
-        before = np.zeros_like(addends)
-        for cells, here, places in self._cells("global", address, addends.itemsize):
-            for thread, place in zip(zip(*here.nonzero(), strict=True), places, strict=True):
-                before[thread] = cells.view(addends.dtype)[place]
-                cells.view(addends.dtype)[place] += addends[thread]
-        if target:
-            self.write(*target, before)
+        assert modifiers[-2:] == ["add", "u64"], modifiers
+        for cells, here, places in self._cells("global", operands[-2], 8):
+            np.add.at(cells.view("u8"), places, self.read(operands[-1], "u64")[here])
 
     _red = _atom
 
@@ -241,5 +229,3 @@ class Machine:
 
     def _bar(self, *_):
         pass
-
-    _griddepcontrol = _bar

@@ -12,7 +12,6 @@ import struct
 import subprocess
 import tempfile
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from unittest import mock
 
@@ -25,11 +24,9 @@ from benchmarks import absent_gpu
 from sparsebn import backends
 
 STREAM = 0x7F00_0000_1234
-COOPERATIVE, TOO_LARGE = 2, 720  # A launch attribute, and the error for asking too much with it.
 WORKING_FUNCTIONS = """
 int (*on_launch)(void *, long, void *);
 int cuLaunchKernelEx(void *config, long f, void *values) { return on_launch(config, f, values); }
-int cuGetErrorString(int code, char **text) { *text = "refused"; return 0; }
 int cuCtxGetCurrent(long *context) { *context = 1; return 0; }
 int cuModuleLoadData(long *module) { *module = 1; return 0; }
 int cuModuleGetFunction(long *function) { static long count; *function = ++count; return 0; }
@@ -49,21 +46,6 @@ def build_libcuda(folder):
     return ctypes.CDLL(path)
 
 
-def expected(turns):
-    steps, operands = zip(*turns, strict=True)
-    forms, programs, numbers = zip(*steps, strict=True)
-    values = [
-        *(struct.pack("q", each.data_ptr()) for each in chain(*operands) if each is not None),
-        *(struct.pack("i", count) for count in programs),
-        *(struct.pack("d" if type(each) is float else "q", each) for each in chain(*numbers)),
-    ]
-    joined = len(turns) > 1
-    grid = min(max(programs), 2 * absent_gpu.PROCESSORS) if joined else programs[0]
-    shape = [grid, 1, 1, max(form.threads for form in forms), 1, 1]
-    name = "__".join(form.kernel.__name__ for form in forms)
-    return name, 0, STREAM, shape, [COOPERATIVE] * joined, values
-
-
 def check_launches(libcuda):
     driver, current = absent_gpu.driver_for(absent_gpu.TARGETS["sm_89"]), [1]
 
@@ -79,7 +61,7 @@ def check_launches(libcuda):
     driver.get_current_stream = lambda index: STREAM + index
     driver.utils, driver.launcher_cls = nvidia.CudaUtils(), nvidia.CudaLauncher
     backend = absent_gpu.install(driver)
-    launcher, sent, arrived, refusing = backend.launch, [], [], False
+    launcher, sent, arrived = backend.launch, [], []
 
     @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_long, ctypes.POINTER(ctypes.c_void_p))
     def on_launch(config, function, parameters):
@@ -87,18 +69,16 @@ def check_launches(libcuda):
         entry = re.search(r"\.entry \w+\((.*?)\)", variant.asm["ptx"], re.DOTALL)[1]
         sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", entry)]
         values = [ctypes.string_at(parameters[at], size) for at, size in enumerate(sizes)]
-        *shape, _, stream, first, count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
-        attributes = [ctypes.c_int.from_address(first + 72 * at).value for at in range(count)]
-        if refusing and COOPERATIVE in attributes:
-            return TOO_LARGE
-        launch = variant.name, current[-1], stream, shape, attributes
-        arrived.append((*launch, values[:-2]))  # Less Triton's scratch.
+        *shape, _, stream = struct.unpack("7IP", ctypes.string_at(config, 40))
+        arrived.append((variant.name, current[-1], stream, shape, values[:-2]))  # Less its scratch.
         return 0
 
     def launch(steps, *operands):
-        turns = list(zip(steps, operands, strict=True))
-        joined = max(step[1] for step in steps) <= launcher.most_joined and not refusing
-        sent.extend(map(expected, [turns] if joined else [[turn] for turn in turns]))
+        for (form, programs, numbers), tensors in zip(steps, operands, strict=True):
+            values = [tensor.data_ptr() for tensor in tensors if tensor is not None]
+            packed = [struct.pack("d" if type(v) is float else "q", v) for v in (*values, *numbers)]
+            shape = [programs, 1, 1, form.threads, 1, 1]
+            sent.append((form.kernel.__name__, 0, STREAM, shape, packed))
         launcher(steps, *operands)
 
     ctypes.c_void_p.in_dll(libcuda, "on_launch").value = ctypes.cast(
@@ -106,13 +86,11 @@ def check_launches(libcuda):
     ).value
     backend.launch, launch.processors = launch, launcher.processors
     vector = torch.empty(64)
-    for rows, is_test in [(50_000, False), (3, False), (70, True), (2**20, False)]:
+    for rows, is_test in [(5000, False), (3, False), (70, True)]:
         x = torch.empty(rows, 64, dtype=torch.float16)
         result = sb.batch_norm(x, vector, vector, None, vector, is_test, activation="relu")
         sb.batch_norm_grad(x, x, result)
-    refusing = True
-    sb.batch_norm(x[:9], vector, vector, None, vector, activation="relu")
-    assert len(sent) == 16
+    assert len(sent) == 17
     assert arrived == sent
     assert current == [1]
 

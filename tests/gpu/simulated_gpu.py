@@ -12,19 +12,16 @@ from tests.gpu import ptx_machine
 
 class Simulator(Launcher):
     def __call__(self, steps, *operands):
-        self.tensors = [tensor for tensor in flattened(operands) if tensor is not None]
-        super().__call__(steps, *operands)
-
-
-def flattened(items):
-    return [leaf for item in items for leaf in (flattened(item) if type(item) is tuple else [item])]
+        for step, tensors in zip(steps, operands, strict=True):
+            self.tensors = [tensor for tensor in tensors if tensor is not None]
+            super().__call__([step], tensors)
 
 
 def launcher_for(source, metadata):
     def launch(programs, _y, _z, _stream, _function, _packed, _info, _enter, _exit, *arguments):
         variant = next(each for each in simulator.variants if each.run is launch)
         kinds, threads = source.signature.values(), metadata.num_warps * ptx_machine.WARP
-        given = zip(flattened(kinds), flattened(arguments), strict=True)
+        given = zip(kinds, arguments, strict=True)
         parameters = [float(v) if kind == "fp64" else v for kind, v in given if kind != "constexpr"]
         ptx = variant.asm["ptx"]
         ptx_machine.run(ptx, programs, threads, metadata.shared, parameters, simulator.tensors)
@@ -36,4 +33,3 @@ driver = absent_gpu.driver_for(absent_gpu.TARGETS[os.environ["SPARSEBN_SIMULATED
 driver.launcher_cls = launcher_for
 backend = absent_gpu.install(driver)
 simulator = backend.launch = Simulator(0)
-simulator.processors = ptx_machine.PROGRAMS_AT_ONCE // 4

@@ -74,23 +74,6 @@ def test_through_tritons_own_launcher(version):
     assert "all launches arrived" in run(version, "tests.gpu.real_launcher")
 
 
-def test_tritons_cache_notices_a_changed_kernel(tmp_path):
-    code = f"""
-        import sys
-        sys.path.insert(0, {str(tmp_path)!r})
-        from changing import kernel
-        from sparsebn.backends.gpu.turns import Form, Turns, source_of
-
-        print(source_of(Turns((Form(kernel, (None,), (), 64),)), True).hash())
-    """
-    hashes = []
-    for body in ("pass", "pass", "return"):
-        source = f"import triton\n@triton.jit\ndef kernel(role, tensor):\n    {body}\n"
-        (tmp_path / "changing.py").write_text(source)
-        hashes.append(run_python(code))
-    assert hashes[0] == hashes[1] != hashes[2]
-
-
 def test_a_device_that_triton_cannot_use_has_no_backend():
     code = """
         import logging, sys, triton

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sparsebn.backends.gpu.turns import Dtypes, Step, form_of
+from sparsebn.backends.gpu.launch import Dtypes, Step, form_of
 
 PARTS_TILE = tl.constexpr(256)
 
@@ -34,9 +34,9 @@ def with_parts(part_count: int, merging: Step) -> Step:
 
 
 @triton.jit
-def own_channels(role: tl.tuple, channels: tl.tensor, block: tl.constexpr) -> Any:
+def own_channels(channels: tl.tensor, block: tl.constexpr) -> Any:
     """(channel, which exist, the count). Those that do not repeat the last, so loads are safe."""
-    channel = role[0] * block + tl.arange(0, block)
+    channel = tl.program_id(0) * block + tl.arange(0, block)
     return tl.minimum(channel, channels - 1), channel < channels, channels.to(tl.int64)
 
 

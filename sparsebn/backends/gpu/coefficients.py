@@ -54,9 +54,9 @@ def store_lines(table: tl.tensor, own: tl.tuple, rows: tl.tuple) -> None:
 
 
 @triton.jit
-def fit_lines(role: tl.tuple, table: tl.tensor, channels: tl.int64, block: tl.constexpr) -> None:
+def fit_lines(table: tl.tensor, channels: tl.int64, block: tl.constexpr) -> None:
     """For a table that came without them."""
-    own = own_channels(role, channels, block)
+    own = own_channels(channels, block)
     pivot, offset = load_row(table, PIVOT, own), load_row(table, OFFSET, own)
     invstd, scale = load_row(table, INVSTD, own), load_row(table, SCALE, own)
     store_lines(table, own, (pivot, offset, invstd, scale, load_row(table, BIAS, own)))

@@ -11,7 +11,6 @@ from sparsebn.backends.gpu.coefficients import store_lines
 
 @triton.jit
 def from_batch(
-    role: tl.tuple,
     parts: tl.tensor,
     table: tl.tensor,
     report: tl.tensor,
@@ -31,10 +30,10 @@ def from_batch(
     block: tl.constexpr,
 ) -> None:
     """Merge the parts, guard, and update the running statistics."""
-    own = own_channels(role, channels, block)
+    own = own_channels(channels, block)
     count, pivot, offset, variance = _merge(parts, part_count, own, block)
     if counter is not None:  # Atomic, so that only one of the program's threads adds.
-        tl.atomic_add(counter, 1, role[0] == 0, sem="relaxed")
+        tl.atomic_add(counter, 1, tl.program_id(0) == 0, sem="relaxed")
 
     mean_out, variance_out = pivot + offset, variance
     if unbiased:
@@ -58,7 +57,6 @@ def from_batch(
 
 @triton.jit
 def from_running(
-    role: tl.tuple,
     table: tl.tensor,
     report: tl.tensor,
     running_mean: tl.tensor,
@@ -71,7 +69,7 @@ def from_running(
     block: tl.constexpr,
 ) -> None:
     """Use the running statistics. An `inverted` variance is an inverse deviation already."""
-    own = own_channels(role, channels, block)
+    own = own_channels(channels, block)
     mean, variance = _given(running_mean, own, 0), _given(running_variance, own, 1)
     invstd = variance if inverted else _inverse_deviation(variance + epsilon)
     zero = tl.zeros([block], tl.float64)

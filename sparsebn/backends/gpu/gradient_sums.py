@@ -32,7 +32,6 @@ _TINY = tl.constexpr(2.0**-80)  # The rounding errors of smaller sums may underf
 
 @triton.jit
 def sum_gradients(
-    role: tl.tuple,
     x: tl.tensor,
     y_grad: tl.tensor,
     kept: tl.tensor,
@@ -47,7 +46,7 @@ def sum_gradients(
     wide: tl.constexpr,
 ) -> None:
     work: tl.constexpr = tl.float64 if wide else tl.float32
-    own, columns = own_share(tiling, role, rows, share, run, leftover), own_columns(tiling, role)
+    own, columns = own_share(tiling, rows, share, run, leftover), own_columns(tiling)
     sums = _sums(
         x, y_grad, kept, table, tiling, own, columns, fusion, work, tiling.height, tiling.depth
     )

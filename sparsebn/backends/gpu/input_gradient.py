@@ -12,7 +12,6 @@ _SMALLEST_NORMAL = tl.constexpr(2.0**-126)
 
 @triton.jit
 def input_gradient(
-    role: tl.tuple,
     x: tl.tensor,
     y_grad: tl.tensor,
     kept: tl.tensor,
@@ -30,7 +29,7 @@ def input_gradient(
 ) -> None:
     """Without a trend the statistics are constants."""
     work: tl.constexpr = tl.float64 if wide else tl.float32
-    own, columns = own_share(tiling, role, rows, share, run, leftover), own_columns(tiling, role)
+    own, columns = own_share(tiling, rows, share, run, leftover), own_columns(tiling)
     place = tile(tiling, own, columns, own[0], tl.arange(0, tiling.height * tiling.depth))
     _write(
         x, y_grad, kept, table, trend, x_grad, residual_grad,

@@ -1,32 +1,60 @@
 """Compiles kernels for one device, keeps them, and launches them on its current stream.
 
 `kernel[grid](...)` would examine every argument on every call. Here all but the tensors is settled
-beforehand, in a `Step`. What is compiled follows from the steps' forms and the tensors' alignment.
+beforehand, in a `Step`. Its variant follows from its constants, its tensors' dtypes and their
+alignment alone, so no row count causes a compile.
+
+A kernel lists its tensors first, then its numbers, then its constants.
 """
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton.compiler import ASTSource
 from triton.runtime import driver
 
-from sparsebn.backends.gpu.turns import ALIGNMENT, Dtypes, Form, Step, Turns, source_of
-
 Tensors = tuple[torch.Tensor | None, ...]
+Dtypes = tuple[torch.dtype | None, ...]
 
 HARMLESS_SPILLS = 4
 """Words of stack that cost less than a lost program. LLVM can reserve two that it never uses."""
 
-_LOG = logging.getLogger("sparsebn")
-_OLDEST_TRITON, _OLDEST_NVIDIA, _OLDEST_TO_START_EARLY = (3, 6), 80, 90
+_OLDEST_TRITON, _OLDEST_NVIDIA = (3, 6), 80
+_POINTERS = {
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.float64: "*fp64",
+    torch.int64: "*i64",
+}
+_NUMBERS = {tl.int64: "i64", tl.float64: "fp64"}
+_ALIGNMENT = 16
 _REGISTER_LIMITS = 64, 80, 128, 255  # Room for 4, 3, 2 and 1 programs of 256 threads.
-_JOINED_REGISTERS = 128
-# For each processor. Beyond this the device sets the pace, and does better with separate launches.
-_MOST_JOINED_PROGRAMS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """A kernel for tensors of these dtypes. Made once for each value, to keep what is compiled."""
+
+    kernel: Any
+    dtypes: Dtypes
+    constants: tuple[Hashable, ...]
+    threads: int
+    registers: int = _REGISTER_LIMITS[-1]
+    loaded: dict[tuple[int, bool], tuple[Any, ...]] = field(default_factory=dict)
+    """By the device, and by whether all the tensors are aligned."""
+
+
+form_of = cache(Form)
+
+Step = tuple[Form, int, tuple[float, ...]]
+"""A launch that lacks only its tensors: the form, how many programs run it, and their numbers."""
 
 
 class Launcher:
@@ -36,81 +64,69 @@ class Launcher:
         self.index, self.driver = index, driver.active
         # Triton unloads a variant that is dropped, which must not happen during a graph's capture.
         self.variants: list[Any] = []
-        self.loaded: dict[tuple[tuple[Form, ...], bool], tuple[Any, ...]] = {}
         device = self.driver.get_device_interface()
         self.on_device = device.device
         self.processors = device.get_device_properties(index).multi_processor_count
         with self.on_device(index):
             self.target = self.driver.get_current_target()
-            self.nvidia = self.target.backend == "cuda"
             if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
                 raise RuntimeError(f"Triton {triton.__version__} is older than 3.6")
-            if self.nvidia and self.target.arch < _OLDEST_NVIDIA:
+            if self.target.backend == "cuda" and self.target.arch < _OLDEST_NVIDIA:
                 raise RuntimeError("Triton needs a card of compute capability 8.0 or more")
-            self._load((Form(_nothing, (None,), (), 64),), True)
-        self.most_joined = _MOST_JOINED_PROGRAMS * self.processors if self.nvidia else 0
+            self._compile(Form(_nothing, (None,), (), 64), True)
 
     def __call__(self, steps: Sequence[Step], *operands: Tensors) -> None:
-        """Run each step on its tensors. Short steps share a launch, to save the host's time."""
+        """Launch each step on its tensors."""
         if self.driver.get_current_device() != self.index:
             with self.on_device(self.index):
                 return self(steps, *operands)
-        forms, programs, numbers = zip(*steps)  # noqa: B905
-        if (most := max(programs)) <= self.most_joined:
-            try:
-                return self._launch(most, forms, programs, numbers, operands)
-            except RuntimeError as error:  # As when the stream has only some of the processors.
-                _LOG.warning("sparsebn will launch its kernels one at a time: %r", error)
-                self.most_joined = 0
-        for (form, count, own), tensors in zip(steps, operands, strict=True):
-            self._launch(count, (form,), (count,), (own,), (tensors,))
-        return None
-
-    def _launch(
-        self,
-        wanted: int,
-        forms: tuple[Form, ...],
-        programs: tuple[int, ...],
-        numbers: tuple[Any, ...],
-        operands: Sequence[Tensors],
-    ) -> None:
-        groups, bits = [], 0
-        for tensors in operands:
-            addresses = []
-            for tensor in tensors:
+        stream = self.driver.get_current_stream(self.index)
+        for place, (form, programs, numbers) in enumerate(steps):
+            addresses, bits = [], 0
+            for tensor in operands[place]:
                 addresses.append(address := 0 if tensor is None else tensor.data_ptr())
                 bits |= address
-            groups.append(tuple(addresses))
-        if (loaded := self.loaded.get(key := (forms, bits % ALIGNMENT == 0))) is None:
-            loaded = self.loaded[key] = self._load(*key)
-        run, function, metadata, room = loaded
-        stream = self.driver.get_current_stream(self.index)
-        # As in Triton's own launch, but with no metadata for profilers, nor their hooks.
-        run(
-            min(wanted, room), 1, 1, stream, function, metadata, None, None, None,
-            tuple(groups), programs, numbers, None,
-        )  # fmt: skip
+            key = self.index, bits % _ALIGNMENT == 0
+            if (loaded := form.loaded.get(key)) is None:
+                variant = self._compile(form, key[1])
+                loaded = form.loaded[key] = variant.run, variant.function, variant.packed_metadata
+            run, function, metadata = loaded
+            # As in Triton's own launch, but with no metadata for profilers, nor their hooks.
+            run(
+                programs, 1, 1, stream, function, metadata, None, None, None,
+                *addresses, *numbers, *form.constants,
+            )  # fmt: skip
+        return None
 
-    def _load(self, forms: tuple[Form, ...], aligned: bool) -> tuple[Any, ...]:
-        """Compile within the forms' registers, or the next limit at which they fit.
+    def _compile(self, form: Form, aligned: bool) -> Any:
+        kernel, constants, names = form.kernel, form.constants, form.kernel.arg_names
+        pointers = dict(zip(names, form.dtypes, strict=False))
+        fixed: dict[str, Any] = {name: None for name, dtype in pointers.items() if dtype is None}
+        fixed |= zip(names[len(names) - len(constants) :], constants, strict=True)
+        signature, attributes = {}, {}
+        for place, name in enumerate(names):
+            if name in fixed:
+                signature[name] = "constexpr"
+            elif dtype := pointers.get(name):
+                signature[name] = _POINTERS[dtype]
+                attributes[place,] = [["tt.divisibility", _ALIGNMENT]] if aligned else []
+            else:
+                signature[name] = _NUMBERS[kernel.fn.__annotations__[name]]
 
-        The last item is how many programs a launch may have. A joined one must fit all at once.
-        """
-        joined, threads = len(forms) > 1, max(form.threads for form in forms)
-        early = self.nvidia and self.target.arch >= _OLDEST_TO_START_EARLY and not joined
-        source = source_of(Turns(forms, early), aligned)
+        return self._load(ASTSource(kernel, signature, fixed, attributes), form)
+
+    def _load(self, source: Any, form: Form) -> Any:
+        """Compile within the form's registers, or the next limit at which the kernel fits."""
         # The paired sums and the ReLU's gate count on every rounding being where it is written.
-        options = {"num_warps": threads // self.target.warp_size, "enable_fp_fusion": False}
-        fewest = _JOINED_REGISTERS if joined else forms[0].registers
-        for limit in (limit for limit in _REGISTER_LIMITS if limit >= fewest):
-            own = {"maxnreg": limit, "launch_pdl": early, "launch_cooperative_grid": joined}
-            variant = triton.compile(source, self.target, options | own if self.nvidia else options)
+        options = {"num_warps": form.threads // self.target.warp_size, "enable_fp_fusion": False}
+        limits = [{"maxnreg": limit} for limit in _REGISTER_LIMITS if limit >= form.registers]
+        for limit in limits if self.target.backend == "cuda" else [{}]:
+            variant = triton.compile(source, self.target, options | limit)
             variant[1, 1, 1]  # Builds the launcher and loads the code, but launches nothing.
             self.variants.append(variant)
-            if variant.n_spills <= HARMLESS_SPILLS or not self.nvidia:
+            if variant.n_spills <= HARMLESS_SPILLS:
                 break
-        room = self.processors * (2**16 // (threads * limit)) if joined else 2**31
-        return variant.run, variant.function, variant.packed_metadata, room
+        return variant
 
 
 class Interpreter:
@@ -122,7 +138,7 @@ class Interpreter:
         for (form, programs, numbers), tensors in zip(steps, operands, strict=True):
             assert dtypes_of(tensors) == form.dtypes  # A launcher takes this on trust.
             with np.errstate(all="ignore"):
-                _interpret[programs,](form, tensors, numbers)
+                form.kernel[programs,](*tensors, *numbers, *form.constants)
 
 
 def dtypes_of(tensors: Tensors) -> Dtypes:
@@ -130,10 +146,5 @@ def dtypes_of(tensors: Tensors) -> Dtypes:
 
 
 @triton.jit
-def _interpret(form: tl.constexpr, tensors: tl.tuple, numbers: tl.tuple) -> None:
-    form.kernel((tl.program_id(0), tl.num_programs(0)), *tensors, *numbers, *form.constants)
-
-
-@triton.jit
-def _nothing(role: tl.tuple, tensor: tl.tensor) -> None:
+def _nothing(tensor: tl.tensor) -> None:
     pass

@@ -28,7 +28,6 @@ _THREADS = tl.constexpr(THREADS)
 
 @triton.jit
 def measure(
-    role: tl.tuple,
     x: tl.tensor,
     parts: tl.tensor,
     rows: tl.int64,
@@ -39,7 +38,7 @@ def measure(
     wide: tl.constexpr,
 ) -> None:
     work: tl.constexpr = tl.float64 if wide else tl.float32
-    own, columns = own_share(tiling, role, rows, share, run, leftover), own_columns(tiling, role)
+    own, columns = own_share(tiling, rows, share, run, leftover), own_columns(tiling)
     sums = _settled_sums(x, tiling, own, columns, work, tiling.height, tiling.depth)
     if wide:
         _store(parts, tiling, own, columns, sums, True)

@@ -10,7 +10,6 @@ from sparsebn.backends.gpu.tiles import leftovers, own_columns, own_share, store
 
 @triton.jit
 def normalize(
-    role: tl.tuple,
     x: tl.tensor,
     residual: tl.tensor,
     y: tl.tensor,
@@ -22,7 +21,7 @@ def normalize(
     tiling: tl.constexpr,
     fusion: tl.constexpr,
 ) -> None:
-    own, columns = own_share(tiling, role, rows, share, run, leftover), own_columns(tiling, role)
+    own, columns = own_share(tiling, rows, share, run, leftover), own_columns(tiling)
     place = tile(tiling, own, columns, own[0], tl.arange(0, tiling.height * tiling.depth))
     _write(x, residual, y, table, place, tiling.channels, columns[1], fusion)
     if tiling.ragged and own[3] > 0:

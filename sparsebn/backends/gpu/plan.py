@@ -15,7 +15,7 @@ from sparsebn.backends.gpu.channels import for_each_channel, with_parts
 from sparsebn.backends.gpu.coefficients import GPU_TABLE_ROWS, fit_lines
 from sparsebn.backends.gpu.gradient_sums import sum_gradients
 from sparsebn.backends.gpu.input_gradient import input_gradient
-from sparsebn.backends.gpu.launch import Interpreter, Launcher, dtypes_of
+from sparsebn.backends.gpu.launch import Dtypes, Form, Interpreter, Launcher, Step, dtypes_of
 from sparsebn.backends.gpu.normalize import normalize
 from sparsebn.backends.gpu.steps import (
     REMEMBERED,
@@ -28,7 +28,6 @@ from sparsebn.backends.gpu.steps import (
 )
 from sparsebn.backends.gpu.tiles import Pattern, appetite_for, for_each_tile, pattern_of, share_out
 from sparsebn.backends.gpu.trend import TREND_ROWS, merge_gradients
-from sparsebn.backends.gpu.turns import Dtypes, Form, Step
 from sparsebn.backends.interface import Array, Layout, Parameters, Peers, Reserve, Signature, Update
 from sparsebn.backends.passes import Backend, Plan
 from sparsebn.backends.tables import MOMENT_ROWS, SUM_ROWS, TABLE_ROWS

@@ -7,9 +7,9 @@ import torch
 from sparsebn.backends.gpu.channels import for_each_channel
 from sparsebn.backends.gpu.coefficients import GPU_TABLE_ROWS
 from sparsebn.backends.gpu.finalize import from_batch, from_running
+from sparsebn.backends.gpu.launch import Dtypes, Form, Step
 from sparsebn.backends.gpu.moments import measure
 from sparsebn.backends.gpu.tiles import Pattern, appetite_for, for_each_tile
-from sparsebn.backends.gpu.turns import Dtypes, Form, Step
 from sparsebn.backends.interface import Update
 from sparsebn.backends.tables import REPORT_ROWS
 from sparsebn.dtypes import FLOAT32, PRECISIONS, Precision

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sparsebn.backends.gpu.turns import Dtypes, Form, Step, form_of
+from sparsebn.backends.gpu.launch import Dtypes, Form, Step, form_of
 from sparsebn.backends.interface import Layout
 
 THREADS = 256
@@ -23,9 +23,8 @@ THREADS = 256
 Pattern = tuple[int, bool, int, bool]
 """All that a tiling takes from a layout: (channels, along runs, inner, needs 64-bit offsets)."""
 
-_MOST_LANES, _MIN_RUN = 8, 16
-_SUMMING_COLUMNS, _WRITING_COLUMNS = 32, 64
-_MOST_WIDENED = 2**13
+_MOST_LANES, _MOST_COLUMNS, _MIN_RUN = 8, 32, 16
+_MOST_WIDENED = 2**13  # Each column has partial sums of its own, which take memory.
 _PROGRAMS_PER_PROCESSOR = 2
 _MAX_INT32_SIZE = 2**30  # A tile may reach past the end of the array.
 # A thread's float32 sums are only as long as their rounding errors allow.
@@ -106,8 +105,7 @@ def share_out(form: Form, layout: Layout, processors: int) -> tuple[Step, int]:
         (rows, leftover), run = divmod(outer * channels * inner, tiling.width), 0
     share = tiling.height * tiling.depth
     if tiling.summing:
-        wanted = processors * _PROGRAMS_PER_PROCESSOR // tiling.blocks or 1
-        steps = -(-rows // (share * wanted))
+        steps = -(-rows * tiling.blocks // (share * processors * _PROGRAMS_PER_PROCESSOR))
         share *= min(max(steps, _FEWEST_TERMS // tiling.depth, 1), _MOST_TERMS // tiling.depth)
     splits = -(-rows // share) or 1
     return (form, splits * tiling.blocks, (rows, share, run, leftover)), splits * tiling.slots
@@ -121,7 +119,11 @@ def _tiling(channels: int, along_runs: bool, inner: int, appetite: Appetite, lar
         if inner < lanes:
             lanes, depth = inner, min(2 * depth, 8)
     else:
-        width, breadth = _row_and_block(channels * inner, appetite.summing)
+        width = lcm(channels * inner, _MOST_LANES)
+        # In a row of whole blocks, each block's loads lie on the fewest cache lines.
+        if width > _MOST_COLUMNS and lcm(width, _MOST_COLUMNS) <= _MOST_WIDENED:
+            width = lcm(width, _MOST_COLUMNS)
+        breadth = min(triton.next_power_of_2(width), _MOST_COLUMNS)
         blocks, slots = triton.cdiv(width, breadth), width // channels
     height, ragged = THREADS * lanes // breadth, not along_runs and width != channels * inner
     index = tl.int64 if large else tl.int32
@@ -129,48 +131,27 @@ def _tiling(channels: int, along_runs: bool, inner: int, appetite: Appetite, lar
     return Tiling(channels, along_runs, inner, *shape, appetite.summing, index)
 
 
-def _row_and_block(period: int, summing: bool) -> tuple[int, int]:
-    """Their widths. A row of whole blocks keeps a block's loads on the fewest cache lines."""
-    width, breadth = lcm(period, _MOST_LANES), _SUMMING_COLUMNS if summing else _WRITING_COLUMNS
-    if width < breadth and (summing or breadth % width == 0):  # Fewer columns make fewer parts.
-        return width, triton.next_power_of_2(width)
-    whole = lcm(width, breadth)
-    return whole if whole <= _MOST_WIDENED else width, breadth
-
-
 @triton.jit
 def own_share(
-    tiling: tl.constexpr,
-    role: tl.tuple,
-    rows: tl.tensor,
-    share: tl.tensor,
-    run: tl.tensor,
-    leftover: tl.tensor,
+    tiling: tl.constexpr, rows: tl.tensor, share: tl.tensor, run: tl.tensor, leftover: tl.tensor
 ) -> Any:
     """This program's first row, the one after its last, a run's rows, and its leftover elements."""
     rows, share = rows.to(tiling.index), share.to(tiling.index)
-    program, programs = role
-    if not tiling.summing:
-        program = programs - 1 - program
+    program = tl.program_id(0) if tiling.summing else tl.num_programs(0) - 1 - tl.program_id(0)
     first = program // tiling.blocks * share
     stop = tl.minimum(first + share, rows)
     return first, stop, run.to(tiling.index), tl.where(stop == rows, leftover.to(tl.int32), 0)
 
 
 @triton.jit
-def own_columns(tiling: tl.constexpr, role: tl.tuple) -> Any:
-    """This program's columns, their channels, and which of how many shares of them it has.
-
-    The first two are a row each, but along runs there is a single channel.
-    """
-    program, programs = role
-    block = program % tiling.blocks
-    place = program // tiling.blocks, programs // tiling.blocks
+def own_columns(tiling: tl.constexpr) -> Any:
+    """This program's columns and their channels: a row of each, or along runs a single channel."""
+    block = tl.program_id(0) % tiling.blocks
     if tiling.along_runs:
-        return tl.arange(0, tiling.breadth)[None, :], block, place
+        return tl.arange(0, tiling.breadth)[None, :], block
     else:
         columns = (block * tiling.breadth + tl.arange(0, tiling.breadth))[None, :]
-        return columns, columns // tiling.inner % tiling.channels, place
+        return columns, columns // tiling.inner % tiling.channels
 
 
 @triton.jit
@@ -179,7 +160,7 @@ def tile(
 ) -> Any:
     """The offsets of the elements in rows `first + rows`, and which of them are this program's."""
     _, stop, run, _ = own
-    column, channel, _ = columns
+    column, channel = columns
     rows = rows[:, None]
     mask = rows < stop - first
     if tiling.along_runs:
@@ -247,12 +228,12 @@ def store_part(
 
     A channel's parts lie together, since one program will read them all.
     """
-    column, channel, place = columns
-    part = place[0].to(tl.int64) * tiling.slots
+    column, channel = columns
+    part = (tl.program_id(0) // tiling.blocks).to(tl.int64) * tiling.slots
     if not tiling.along_runs:
         part += column // (tiling.inner * tiling.channels) * tiling.inner + column % tiling.inner
         mask = mask & (column < tiling.width)
-    part += place[1].to(tl.int64) * tiling.slots * channel
+    part += (tl.num_programs(0) // tiling.blocks).to(tl.int64) * tiling.slots * channel
     for row in tl.static_range(len(rows)):
         tl.store(parts + part * len(rows) + row, rows[row], mask)
 

@@ -24,7 +24,6 @@ TREND_ROWS = 4
 
 @triton.jit
 def merge_gradients(
-    role: tl.tuple,
     parts: tl.tensor,
     table: tl.tensor,
     sums: tl.tensor,
@@ -41,7 +40,7 @@ def merge_gradients(
 
     The parts are sums of the d of `fusion`'s line, or without one of x - mean.
     """
-    own = own_channels(role, channels, block)
+    own = own_channels(channels, block)
     count = tl.zeros([PARTS_TILE // block, block], tl.float64)
     d, g, gd = count, count, count
     for first in range(0, part_count, PARTS_TILE // block):
