@@ -23,7 +23,8 @@ THREADS = 256
 Pattern = tuple[int, bool, int, bool]
 """All that a tiling takes from a layout: (channels, along runs, inner, needs 64-bit offsets)."""
 
-_MOST_LANES, _MOST_COLUMNS, _MIN_RUN = 8, 32, 16
+_MOST_LANES, _MIN_RUN = 8, 16
+_SUMMING_COLUMNS, _WRITING_COLUMNS = 32, 64
 _MOST_WIDENED = 2**13  # Each column has partial sums of its own, which take memory.
 _PROGRAMS_PER_PROCESSOR = 2
 _MAX_INT32_SIZE = 2**30  # A tile may reach past the end of the array.
@@ -120,10 +121,13 @@ def _tiling(channels: int, along_runs: bool, inner: int, appetite: Appetite, lar
             lanes, depth = inner, min(2 * depth, 8)
     else:
         width = lcm(channels * inner, _MOST_LANES)
+        most = _SUMMING_COLUMNS if appetite.summing else _WRITING_COLUMNS
         # In a row of whole blocks, each block's loads lie on the fewest cache lines.
-        if width > _MOST_COLUMNS and lcm(width, _MOST_COLUMNS) <= _MOST_WIDENED:
-            width = lcm(width, _MOST_COLUMNS)
-        breadth = min(triton.next_power_of_2(width), _MOST_COLUMNS)
+        if width > most and lcm(width, _SUMMING_COLUMNS) <= _MOST_WIDENED:
+            width = lcm(width, _SUMMING_COLUMNS)
+        breadth = min(triton.next_power_of_2(width), most)
+        if width % breadth == breadth // 2:
+            breadth //= 2
         blocks, slots = triton.cdiv(width, breadth), width // channels
     height, ragged = THREADS * lanes // breadth, not along_runs and width != channels * inner
     index = tl.int64 if large else tl.int32
