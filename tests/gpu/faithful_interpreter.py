@@ -3,6 +3,8 @@
 Left alone, the interpreter truncates to bfloat16 and garbles its subnormals.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -21,12 +23,16 @@ def convert_to_nearest(values, source, target, rounding):
 
 
 def call_without_patching(function, *arguments, **options):
-    """The kernel's launch has patched the language already, which takes most of a call's time."""
-    if function.fn.__module__.startswith("sparsebn"):
+    """Patching the language takes most of a call's time. A launch or a first call has done it."""
+    if function.fn.__module__.startswith("sparsebn") or function.fn in patched:
         return function.rewrite()(*arguments, **options)
+    patched.add(function.fn)
     return call(function, *arguments, **options)
 
 
-call = InterpretedFunction.__call__
+call, patched = InterpretedFunction.__call__, set()
+# Outside debug mode, Triton works out whether each integer overflows and then ignores the answer.
+builder = interpreter.interpreter_builder
+builder.options = replace(builder.options, sanitize_overflow=False)
 interpreter._convert_float = convert_to_nearest
 InterpretedFunction.__call__ = call_without_patching
