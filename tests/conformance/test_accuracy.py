@@ -12,8 +12,6 @@ SHAPES = {
     "NHWC": [(2, 1), (37, 3), (300, 16), (45, 33), (4, 5, 6, 7)],
     "NCHW": [(3, 5, 7), (2, 3, 4, 4), (37, 4, 7, 7), (2, 2, 3, 11, 17)],
 }
-# On a GPU these take over 30 programs for each kernel, which are slow to emulate.
-MANY_PROGRAMS = [(45, 33), (3, 5, 7)]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -23,8 +21,6 @@ MANY_PROGRAMS = [(45, 33), (3, 5, 7)]
 def test_forward_and_backward(kind, dtype, layout, fusion, is_test):
     axis = -1 if layout == "NHWC" else 1
     for shape in SHAPES[layout]:
-        if kind.emulated and shape in MANY_PROGRAMS and fusion != "relu+residual":
-            continue
         x, y_grad, residual = (kind(draw(shape, seed, axis), dtype) for seed in range(3))
         check_exact(
             x,
